@@ -22,7 +22,10 @@ START_UP_S = 0.3
 
 
 def block(work, steps, monitor, settle_s=START_UP_S):
-    """Seconds a step, on the wall and of all threads' CPU time. `monitor` None is no profiler at all."""
+    """Seconds a step: on the wall, of all threads' CPU time, and of what `work` says it spent on the model.
+
+    `monitor` None is no profiler at all.
+    """
     with (
         tempfile.TemporaryDirectory() as folder,
         stepscope.Profiler(folder, None, enabled=monitor is not None, monitor=monitor or False) as profiler,
@@ -31,11 +34,11 @@ def block(work, steps, monitor, settle_s=START_UP_S):
         while time.perf_counter() < settled:
             work()
             profiler.step(32)
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu, on_model = time.perf_counter(), time.process_time(), 0
         for _ in range(steps):
-            work()
+            on_model += work() or 0
             profiler.step(32)
-        return (time.perf_counter() - wall) / steps, (time.process_time() - cpu) / steps
+        return (time.perf_counter() - wall) / steps, (time.process_time() - cpu) / steps, on_model / steps
 
 
 def interleaved(work, steps, rounds, other):
@@ -69,35 +72,46 @@ def empty_steps(device):
 
 
 def training_step(torch, device):
-    """A model that is made deeper until its step takes 15 ms."""
+    """A model that is made deeper until its step takes about 15 ms."""
     width = 256 if device == "cpu" else 4096
     model, batch = torch.nn.Sequential(), torch.ones(width, width, device=device)
 
     def work():
+        spent, clock = 0.0, time.thread_time
         with stepscope.mark("data"):
             inputs = batch.clone()
         with stepscope.mark("forward"):
+            spent -= clock()
             loss = model(inputs).square().mean()
+            spent += clock()
         with stepscope.mark("backward"):
+            spent -= clock()
             loss.backward()
+            spent += clock()
         with stepscope.mark("optimizer"):
+            spent -= clock()
             optimizer.step()
             optimizer.zero_grad()
-        loss.item()
+            loss.item()
+            return spent + clock()
 
-    while not model or min(block(work, 3, None, 0.03)[0] for _ in range(2)) < 0.0145:
+    while not model or min(block(work, 10, None, 0.03)[0] for _ in range(3)) < 0.0135:
         model.extend([torch.nn.Linear(width, width, device=device), torch.nn.Tanh()])
         optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     return work
 
 
-def real_steps(torch, device):
+def real_steps(torch, device, rounds=500):
     # A block is longer than the period of the monitor's writes, so that it pays for them.
-    pairs = interleaved(training_step(torch, device), 40, 50, None)
+    # On shared cores, 100 pairs leave an interval several times as wide as the limit.
+    pairs = interleaved(training_step(torch, device), 40, rounds, None)
     plain = statistics.median(off[0] for _, off in pairs)
     wall, cpu = ([(on[clock] / off[clock] - 1) * 100 for on, off in pairs] for clock in (0, 1))
     print(f"step of {plain * 1000:.1f} ms, against no profiler: {with_interval(wall, '%')}; the limit is 1%")
     print(f"  in CPU time, with the monitor's threads: {with_interval(cpu, '%')}")
+    if device == "cpu":  # the machine's speed wanders by several percent between blocks, and this takes that out
+        rest = [((on[0] - on[2]) - (off[0] - off[2])) / off[0] * 100 for on, off in pairs]
+        print(f"  on the wall, outside the model's own CPU time: {with_interval(rest, '%')}")
 
 
 def long_run(steps):

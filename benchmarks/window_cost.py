@@ -20,13 +20,18 @@ import torch
 import torch._inductor.config  # torch imports it for its first session; neither way is charged for that
 
 import stepscope
+from stepscope.capture.backends.torch import TorchBackend
 
 START, RECORDED, AFTER = 10, 113, 600
 ROUNDS = 3
+OURS = {"stepscope": "stepscope", "tree": "stepscope, with torch's event tree"}
 
 
 def profiler(way, folder):
-    if way == "stepscope":
+    if way == "tree":  # torch is set up as for a device tracer
+        usual = TorchBackend._experimental_config
+        TorchBackend._experimental_config = lambda self, traces_device: usual(self, traces_device=True)
+    if way in OURS:
         return stepscope.Profiler(folder, (START, START + RECORDED))
     return torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=START - 1, warmup=1, active=RECORDED, repeat=1),
@@ -58,7 +63,7 @@ def window():
     rounds, events = [], {}
     for _ in range(ROUNDS):
         times = {}
-        for way in ("plain", "torch", "stepscope"):
+        for way in ("plain", "torch", *OURS):
             with tempfile.TemporaryDirectory() as folder:
                 output = subprocess.run([sys.executable, __file__, way, folder], capture_output=True, check=True)
                 times[way] = [float(word) for word in output.stdout.split()]
@@ -67,11 +72,15 @@ def window():
                     events[way] = sum(event["ph"] == "X" for event in ranges)
         rounds.append(times)
     print(f"window: {events['torch']:,} events from torch, {events['stepscope']:,} from stepscope")
-    for column, name in enumerate(("whole loop, less a plain one", "inside step() alone")):
-        pairs = [[each[way][column] - each["plain"][column] for way in ("torch", "stepscope")] for each in rounds]
-        theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
-        ratios = ", ".join(f"{b / a:.2f}" for a, b in pairs)
-        print(f"  {name}: torch {theirs:.2f} s, stepscope {ours:.2f} s ({ours / theirs:.2f}x; by round {ratios})")
+    if any(events.get(way, 0) < 0.99 * events["torch"] for way in OURS):
+        sys.exit(f"a way did not record the whole window, so its time means nothing: {events}")
+    for way, title in OURS.items():
+        print(f"{title}:")
+        for column, name in enumerate(("whole loop, less a plain one", "inside step() alone")):
+            pairs = [[each[it][column] - each["plain"][column] for it in ("torch", way)] for each in rounds]
+            theirs, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
+            ratios = ", ".join(f"{b / a:.2f}" for a, b in pairs)
+            print(f"  {name}: {ours:.2f} s against {theirs:.2f} s ({ours / theirs:.2f}x; by round {ratios})")
 
 
 def idle_mark():

@@ -7,7 +7,7 @@ import pickle
 import shutil
 
 import pytest
-from support import cli, kinds, report_of, shared
+from support import cli, kinds, op, report_of, shared, write
 
 import stepscope
 
@@ -180,3 +180,12 @@ def test_other_commands(tmp_path):
     result = cli("summary", folder)
     assert result.returncode == 2 and "stepscope report reads its flight-recorder dumps" in result.stderr
     assert "ranks 0-3; hang" in cli("analyse", folder, "-o", tmp_path / "out").stdout
+
+
+def test_an_export_never_replaces_a_dump_among_its_inputs(tmp_path):
+    (tmp_path / "job").mkdir()
+    dumps(tmp_path / "job", {0: done(2)})
+    (dump,) = (tmp_path / "job").iterdir()
+    write(tmp_path / "job" / "trace.json", [op("aten::mm", 0, 9)])
+    with pytest.raises(stepscope.StepscopeError, match="is an input"):
+        stepscope.load(tmp_path / "job").export(dump, format="db", force=True)

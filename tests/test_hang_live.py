@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+import torch
 from support import JOBS, cli, execute, kinds, report_of
 
 from stepscope.capture.monitor.stall_writer import StallWriter
@@ -66,6 +67,8 @@ def test_a_hang_is_followed_through_a_subgroup_and_a_receive_to_its_line(tmp_pat
 
     assert (finding["kind"], finding["ranks"]) == ("hang", [2])
     assert finding["where"] == f"{JOB}({line_of('stuck')}): read_shard"
+    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
+        pytest.skip(f"torch {torch.__version__} has no flight recorder for gloo")
     assert "Rank 1 waited in gloo:all_reduce #6 of group 1 for rank 2" in finding["evidence"]
     assert f"({line_of('in the pair')}): together" in hang["waits"][0]["where"]
     assert hang["step"] == 5
@@ -98,6 +101,15 @@ def test_a_rank_without_a_dump_is_named(tmp_path):
 
 
 @pytest.mark.heavy
+def test_a_rank_with_fewer_batches_is_said_to_have_left_the_loop(tmp_path):
+    with running("short", tmp_path, 3):
+        wait_for(lambda: len(records(tmp_path)) == 2)
+    finding = report_of(tmp_path)["findings"][0]
+    assert (finding["kind"], finding["ranks"]) == ("hang", [2])
+    assert "Rank 2 had left the loop" in finding["evidence"] and "uneven" in finding["advice"]
+
+
+@pytest.mark.heavy
 def test_the_evidence_is_written_before_a_short_timeout(tmp_path):
     with running("timeout", tmp_path, 3) as processes:
         processes[1].wait(150)
@@ -126,6 +138,7 @@ def test_a_single_process_that_is_still_stuck(tmp_path, case, line):
         finding = report_of(tmp_path)["findings"][0]
     assert (finding["kind"], finding["ranks"]) == ("hang", [0])
     assert f"hangs.py({line_of(line)})" in finding["where"]
+    assert finding["phase"] == "data" or case == "gil"  # no Python thread can read the marks then
 
 
 @pytest.mark.parametrize("case", ["stall", "gil_stall"])
@@ -164,6 +177,63 @@ def test_a_paused_process_has_not_hung_and_survives(tmp_path):
         (tmp_path / "go").touch()
         assert process.wait(60) == 0
     assert not any(record["holds_gil"] or record["lasted_s"] >= 2 for record in records(tmp_path))
+
+
+STICKS_WHILE_PUT_BACK = """
+import ctypes, pathlib, sys, threading
+from stepscope.capture.monitor.gil_timer import GilTimer
+
+timer = GilTimer()
+timer.open(pathlib.Path(sys.argv[1]), threading.get_ident(), 3.0)
+gate = timer._deadlines
+
+class Sticking:
+    def send(self, *message):
+        sent = gate.send(*message)
+        del Sticking.send
+        ctypes.PyDLL(None).sleep(6)
+        return sent
+
+    def __getattr__(self, name):
+        return getattr(gate, name)
+
+timer._deadlines = Sticking()
+timer.put_back(1.0)
+print(timer.take_stacks().decode())
+"""
+
+
+def test_a_gil_that_sticks_while_the_timer_is_put_back_leaves_its_stacks(tmp_path):
+    assert " in send" in execute(sys.executable, "-c", STICKS_WHILE_PUT_BACK, tmp_path).stdout
+
+
+RUNS_OUT_WHILE_PUT_BACK = """
+import pathlib, sys, threading, time
+from stepscope.capture.monitor.gil_timer import GilTimer
+
+timer = GilTimer()
+timer.open(pathlib.Path(sys.argv[1]), threading.get_ident(), 60.0)
+gate, told = timer._deadlines, []
+timer.put_back(3.0)
+due = timer._due
+assert 0 < timer.left_s <= 3.6
+
+class Slow:
+    close = gate.close
+
+    def send(self, *message):
+        told.append(float(message[0]))
+        time.sleep(max(timer.left_s, 0))
+        return gate.send(*message)
+
+timer._deadlines = Slow()
+timer.put_back(0.5)
+assert len(told) == 2 and told[-1] == due and timer.usable, told
+"""
+
+
+def test_the_gate_keeps_its_deadline_if_the_timer_runs_out_while_it_is_put_back(tmp_path):
+    assert execute(sys.executable, "-c", RUNS_OUT_WHILE_PUT_BACK, tmp_path).returncode == 0
 
 
 def test_a_forked_child_can_exit(tmp_path):

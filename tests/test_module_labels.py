@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import captures, loop, manifests, sql
+from support import captures, loop, manifests, needs_hidden_frames, sql
 from torch import nn
 
 from stepscope import Profiler, StepscopeError, TorchBackend
@@ -144,6 +144,7 @@ def test_the_fast_path_that_hooks_would_turn_off_stays_on(tmp_path):
     assert sql(tmp_path, query) == [("(model)",)]
 
 
+@needs_hidden_frames
 def test_an_error_in_a_module_keeps_its_traceback_and_ends_its_ranges(tmp_path):
     model, files = Net(), []
 

@@ -8,6 +8,7 @@ import threading
 import time
 import types
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from support import Diary, captures, loop, manifests
 
 import stepscope
 from stepscope import Profiler, StepscopeError, Window
+from stepscope.capture import marks
 from stepscope.capture.monitor import device, gauges, monitor, stopwatch
 from stepscope.runfolder import requests
 from stepscope.runfolder.requests import Request
@@ -29,7 +31,7 @@ MS = 10**6
 def spend(monkeypatch):
     """Moves the monitor's clock on by milliseconds. Nothing else does."""
     now = [time.perf_counter_ns()]
-    for module in (monitor, stopwatch):
+    for module in (marks, monitor, stopwatch):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: now[0])
     return lambda milliseconds: now.__setitem__(0, now[0] + milliseconds * MS)
 
@@ -66,6 +68,35 @@ def test_marks_time_the_phases_as_a_trace_would(tmp_path, spend):
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
     assert not {"data_ms", "device_ms", "device_memory_mb"} & set(figures)
     assert profiler.metrics()["step"] == 8
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_marks_that_come_alone_nested_or_across_steps_all_keep_their_time(tmp_path, spend, seed):
+    choose, order = random.Random(seed), ("data", "backward", "forward", "optimizer")
+    opened, seen, wanted = [], set(), []
+    with Profiler(tmp_path, None) as profiler:
+        for _ in range(60):
+            times, hits, phases = Counter(), Counter(), Counter()
+            for _ in range(choose.randrange(8)):
+                if opened and choose.random() < 0.8:
+                    label = opened.pop(choose.randrange(len(opened)))
+                    stepscope.mark(label).__exit__(None, None, None)
+                    hits[label] += 1
+                else:
+                    opened.append(choose.choice((*order, "logging")))
+                    stepscope.mark(opened[-1]).__enter__()
+                    seen.add(opened[-1])
+                spend(1)
+                times.update(set(opened))
+                phases[next((phase for phase in order if phase in opened), None)] += 1
+            profiler.step()
+            timed = {label: (hits[label], times[label] * MS) for label in {*times, *hits, *opened}}
+            wanted.append((timed, [phases[phase] * MS if phase in seen else UNKNOWN for phase in PHASES[:4]]))
+    log = log_of(tmp_path)
+    assert wanted == [
+        (marks_of(log, row.serial), [row.data_ns, row.forward_ns, row.backward_ns, row.optimizer_ns])
+        for row in log.rows()
+    ]
 
 
 def test_marks_past_the_limit_keep_their_time(tmp_path, spend):
@@ -230,7 +261,7 @@ def test_an_unwritable_folder_is_said_once_and_the_log_follows_when_it_can(tmp_p
 
 
 def test_a_fault_in_the_monitor_leaves_the_windows_alone(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(gauges.HostMemory, "read", lambda self: 1 / 0)
+    monkeypatch.setattr(gauges.HostMemory, "read", lambda self, now: 1 / 0)
     loop(Profiler(tmp_path, Window(2, 4, backend=Diary())), 5)
     assert captures(tmp_path) == [("complete", [2, 3])] and caplog.text.count("stopped its monitor") == 1
 

@@ -7,8 +7,6 @@ import pytest
 from monitor_support import log_of, places_of, rows_so_far, wait_for
 from support import JOBS, cli, execute, manifests
 
-from stepscope.runfolder.steplog import Name
-
 ENDLESS = """
 import sys, time, stepscope
 with stepscope.Profiler(sys.argv[1], None) as profiler:
@@ -84,7 +82,7 @@ def test_an_installed_job_is_the_users_code_and_its_libraries_are_not(tmp_path):
     start = f"import sys; sys.path.append({str(packages)!r}); from trainer.loop import main; main()"
     assert execute(sys.executable, "-c", start, tmp_path).returncode == 0
     ((place, _),) = places_of(log_of(tmp_path)).most_common(1)
-    assert place == ("other", Name("load", "trainer/loop.py", 4, "decoder.decode"))
+    assert (place[0], place[1][:4]) == ("other", ("load", "trainer/loop.py", 4, "decoder.decode"))
 
 
 def test_run_times_the_phases_of_an_unmodified_job_and_keeps_one_log(tmp_path):

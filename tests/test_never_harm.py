@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import JOBS, captures, execute, kinds, manifests, report_of
+from support import JOBS, captures, execute, kinds, manifests, needs_all_threads, report_of
 
 FIRST, SECOND = ("complete", [1, 2]), ("complete", [5])
 CUT, SKIPPED, FAILED, LOST = ("cut_short", [1]), ("skipped", []), ("failed", []), ("recording", [])
@@ -18,6 +18,8 @@ EXPECTED = {
     "rival_during_warmup": (0, TRAINED, [SKIPPED, SECOND]),
     "rival_warming_up_first": (0, TRAINED, [SKIPPED, SECOND]),
     "rival_on_another_thread": (0, TRAINED, [SKIPPED, SECOND]),
+    "rival_on_another_thread_during_warmup": (0, TRAINED, [SKIPPED, SECOND]),
+    "rival_after_the_main_thread_has_ended": (0, TRAINED, [SKIPPED, SECOND]),
     "rival_beside_all_threads": (0, TRAINED, [SKIPPED, SKIPPED]),
     "rival_outlasting_the_window": (0, TRAINED, [SKIPPED, SECOND]),
     "rival_outlasting_all_threads": (0, TRAINED, [SKIPPED, SKIPPED]),
@@ -64,7 +66,10 @@ def root(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("hazard", EXPECTED)
+MARKS = {"busy_threads_at_the_edges": needs_all_threads()}
+
+
+@pytest.mark.parametrize("hazard", [pytest.param(each, marks=MARKS.get(each, ())) for each in EXPECTED])
 def test_the_job_ends_as_it_would_have_and_keeps_what_was_recorded(root, hazard):
     statuses = dict(line.split() for line in (root / "statuses").read_text().splitlines())
     status, output, wanted = EXPECTED[hazard]

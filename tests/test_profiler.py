@@ -189,7 +189,9 @@ def test_a_window_closes_early_past_the_memory_budget(tmp_path, caplog):
     assert "closed its window early" in caplog.text
 
 
-def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path):
+def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(Budget, "_our_peak", 0)  # Another test's window may have set this process's high-water mark.
+
     def activations():
         held = bytearray(b"x") * 200_000_000
         time.sleep(0.15)

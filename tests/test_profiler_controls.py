@@ -30,7 +30,7 @@ def test_named_files_are_never_replaced_and_stay_with_their_attempt(tmp_path, mo
     for schedule in ("0:1", "2:3"):
         train(Profiler(tmp_path, schedule, file_name=lambda artifact, usual: f"a/r{artifact.rank}.json"), 4)
 
-    files = sorted(tmp_path.rglob("*.json*"))
+    files = sorted(path for path in tmp_path.rglob("*.json*") if path.parent.name != "steplog")
     assert [path.name for path in files] == ["r0.json", "r0~2.json", "manifest.json", "manifest.json"]
     assert "traceEvents" in json.loads(files[0].read_text())
     assert (steps_of(tmp_path), steps_of(tmp_path, attempt=1)) == ([2], [0])

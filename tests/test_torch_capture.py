@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Diary, captures, kinds, loop, manifests, operators_of, report_of, sql
+from support import Diary, captures, kinds, loop, manifests, needs_all_threads, operators_of, report_of, sql
 
 import stepscope
 from stepscope import Profiler, TorchBackend, Window
@@ -161,7 +161,7 @@ def test_stacks_name_the_slow_function(tmp_path):
             batch.neg()
             profiler.step()
 
-    assert report_of(tmp_path)["findings"][0]["where"].startswith("decode (")
+    assert report_of(tmp_path)["findings"][0]["where"].partition(" (")[0].endswith("decode")
     assert sql(tmp_path, "SELECT count(input_shapes) FROM host_events") == [(0,)]
 
 
@@ -170,7 +170,7 @@ def test_memory_events_are_recorded_on_request(tmp_path):
     assert sorted(sql(tmp_path, "SELECT bytes FROM memory_events")) == [(-4000,), (4000,)]
 
 
-@pytest.mark.parametrize("all_threads", [False, True])
+@pytest.mark.parametrize("all_threads", [False, pytest.param(True, marks=needs_all_threads())])
 def test_other_threads_are_recorded_on_request(tmp_path, all_threads):
     def on_another_thread():
         with ThreadPoolExecutor() as pool:

@@ -1,5 +1,6 @@
 """Captures that are asked for from outside a running job."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -155,6 +156,24 @@ def test_the_steps_are_chosen_for_the_rank_that_is_furthest_ahead(tmp_path, job,
     (capture,) = manifests(tmp_path)[0]["captures"]
     assert (capture["status"], capture["first_step"]) == ("skipped", exchange.decision())
     assert capture["reason"].startswith("profiling stopped")
+
+
+@pytest.mark.parametrize(
+    ("gaps", "since", "rate"),
+    [
+        ([], 1, 0),
+        ([0.1] * 29 + [30] * 3, 0, 10),
+        ([0.01] * 32, 60, 100),
+        ([1e-5] * 32, 0.002, 1e5),
+        ([1e-5] * 31 + [0.01], 0, 1e5),
+        ([1e-5] * 32, 0.2, 5),
+        ([1e-5] * 30 + [0.1] * 2, 0, 10),
+        (([5e-4] * 7 + [0.1]) * 4, 0, 29 / 0.114),
+    ],
+)
+def test_the_pace_leaves_out_pauses_and_a_burst_that_is_over(gaps, since, rate):
+    ends = list(itertools.accumulate(gaps, initial=0))
+    assert trigger.steps_per_second(ends, ends[-1] + since) == pytest.approx(rate)
 
 
 def test_the_command_says_who_answered_and_waits_for_the_files(tmp_path, job):

@@ -26,6 +26,7 @@ def train(step, count):
 def replay_with_one_rank_ahead(rank):
     with xformers.profile("runs/replay", schedule=[(xformers.PyTorchProfiler, 0, 2)]) as profiler:
         for _ in range(3 + 40 * rank):
+            time.sleep(0.02)  # the steps for the replay are chosen by this pace
             profiler.step()
         dist.barrier()
         if rank == 0:

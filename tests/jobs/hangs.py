@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import stepscope
+from stepscope.capture.monitor import gil_timer
 
 CASE, FOLDER = sys.argv[1], Path(sys.argv[2])
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -22,6 +23,8 @@ def read_shard():
 
 
 def hold_the_gil(seconds):
+    while gil_timer._holder is None:  # on a busy machine, the watchdog may still be starting
+        time.sleep(0.01)
     ctypes.PyDLL(None).sleep(seconds)  # holding
 
 
@@ -67,7 +70,8 @@ def alone():
                     sys.exit()
                 assert os.waitpid(child, 0)[1] == 0
             elif step == AT:
-                cases[CASE]()
+                with stepscope.mark("data"):
+                    cases[CASE]()
             stepscope.step()
 
 
@@ -86,6 +90,8 @@ def together():
         for step in range(10):
             time.sleep(0.05)
             if step == AT and RANK == 2:
+                if CASE == "short":
+                    break
                 if CASE == "frozen":
                     os.kill(os.getpid(), signal.SIGSTOP)
                 {"gil": lambda: hold_the_gil(600), "stall": until_told}.get(CASE, read_shard)()
@@ -97,6 +103,8 @@ def together():
                 dist.recv(tensor, 1)
             model(tensor).sum().backward()
             stepscope.step()
+    if CASE == "short":
+        read_shard()
     (FOLDER / f"plain{RANK}").mkdir()
     (FOLDER / f"plain{RANK}" / f"trace_{RANK}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
 

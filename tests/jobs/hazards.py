@@ -49,7 +49,7 @@ def loop(actions, chosen=None):
         torch.ones(3)
         actions.get(number, lambda: None)()
         chosen.step()
-    print("trained")
+    sys.stdout.write("trained\n")  # in one piece, as two jobs may share the stream
 
 
 def on_thread(function):
@@ -115,6 +115,21 @@ def rival_warming_up_first():
 @hazard
 def rival_on_another_thread():
     loop({2: lambda: on_thread(own_profile)})
+
+
+@hazard
+def rival_on_another_thread_during_warmup():
+    loop({0: lambda: on_thread(own_profile)})
+
+
+@hazard
+def rival_after_the_main_thread_has_ended():
+    def train():
+        threading.main_thread().join()
+        loop({2: lambda: on_thread(own_profile)}, ours := profiler())
+        ours.stop()
+
+    threading.Thread(target=train).start()
 
 
 @hazard
@@ -385,7 +400,7 @@ class Growth(torch.utils.data.Dataset):
     """Each item is by how many MB its worker grew while it ran many operators."""
 
     def __len__(self):
-        return 2
+        return 3
 
     def __getitem__(self, index):
         before, one = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, torch.ones(1, 1)
@@ -400,7 +415,7 @@ class Growth(torch.utils.data.Dataset):
 def worker_forked_in_window():
     def load():
         growth = list(torch.utils.data.DataLoader(Growth(), num_workers=1, multiprocessing_context="fork"))
-        assert growth[1] < 5, growth
+        assert growth[2] < 5, growth  # until then, the worker is still paging in torch
 
     loop({1: load})
 

@@ -24,3 +24,19 @@ def local_ray():
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def second_node(ray):
+    """Inside `local_ray`, whose switches hold for this node too."""
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(shutdown_at_exit=False)
+    cluster.head_node = ray._private.worker._global_node
+    options = {"include_dashboard": False, "node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
+    cluster.redis_address = cluster.head_node.redis_address
+    node = cluster.add_node(wait=False, num_cpus=2, num_gpus=0, temp_dir=os.environ["HOME"], **options)
+    try:
+        yield
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True)

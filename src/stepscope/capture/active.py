@@ -1,4 +1,4 @@
-"""What is running in this process, for `step()` and `mark()` to act on."""
+"""What is running in this process, which `step()` and `mark()` act on."""
 
 from __future__ import annotations
 
@@ -31,3 +31,15 @@ def compiling() -> bool:
     """Whether torch.compile is tracing the caller. Ask this first: all other state becomes a guard."""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and bool(compiler.is_dynamo_compiling())
+
+
+def step(num_samples: int | None = None, *, num_tokens: int | None = None) -> None:
+    """Call `step()` on the running profiler. Does nothing if there is none."""
+    if compiling():
+        return
+    if (num_samples is not None or num_tokens is not None) and machine and machine.monitor:
+        machine.monitor.count(num_samples, num_tokens)
+    if driver is not None:
+        driver.on_manual_step()
+    elif machine is not None:
+        machine.step()

@@ -16,7 +16,7 @@ _MOST_TRIES = 1000
 
 
 class Agenda:
-    """`plan`, `recorded_elsewhere` and `give_up` are for the training thread, and the rest for the trigger's."""
+    """`plan`, `recorded_elsewhere`, `quiet_until` and `give_up` are the training thread's; the rest, the trigger's."""
 
     def __init__(self, schedule: Schedule, backend: Choice, warmup: int) -> None:
         self._schedule, self._backend, self.warmup = schedule, backend, warmup
@@ -28,9 +28,11 @@ class Agenda:
         self.overheard: list[range] = []
         """Steps that other ranks were asked to record."""
         self._slowed_until = -1
+        self.has_news = False
+        """Whether the last answer of `quiet_until` has been overtaken."""
 
     def plan(self, step: int) -> Plan | None:
-        """Asked once for each step, in order."""
+        """Asked once for each step that is not quiet, in order."""
         scheduled = self._scheduled(step)
         if not self.triggered:
             return scheduled
@@ -51,8 +53,17 @@ class Agenda:
                     self._slowed_until = step + WAKE_STEPS
         return step <= self._slowed_until or (bool(self.overheard) and any(step in span for span in self.overheard))
 
+    def quiet_until(self, step: int) -> int:
+        """No step after `step` and before this one is recorded, here or on another rank."""
+        self.has_news = False
+        idle = self._schedule.idle
+        if self.triggered or step not in idle or step <= self._slowed_until:
+            return 0
+        return 0 if any(step < span.stop for span in self.overheard) else idle.stop
+
     def overhear(self, start: int, count: int) -> None:
         self.overheard = [*self.overheard[-3:], range(start - self.warmup - 1, start + count + WAKE_STEPS)]
+        self.has_news = True
 
     def give_up(self, plan: Plan) -> None:
         """Let what remains of this plan's window pass."""
@@ -63,6 +74,7 @@ class Agenda:
 
     def add(self, request: str, window: Window) -> None:
         self.triggered[request] = WindowSchedule([window], self._backend, self.warmup)
+        self.has_news = True
 
     def collision(self, window: Window) -> Window | None:
         """A window in the way. One without a set end is not: it is saved, and goes on afterwards."""

@@ -27,6 +27,8 @@ class Guarded(abc.ABC):
         self._stop_wanted: str | None = None
         self._held_back: list[Callable[[], None]] = []
         self._trapped = False
+        self._quiet_until = 0
+        """Before this step, a step needs no transition."""
         self._recording: Recording | None = None
         self._output: Output | None = None
 
@@ -39,7 +41,7 @@ class Guarded(abc.ABC):
     @contextlib.contextmanager
     def _transition(self) -> Iterator[None]:
         """Contain faults, and hold back what a signal handler asks for meanwhile."""
-        self._busy = threading.get_ident()
+        self._busy, self._quiet_until = threading.get_ident(), 0
         try:
             yield
             if self._trapped:

@@ -11,11 +11,14 @@ _MOST_ALIKE = 10
 class Ledger:
     def __init__(self) -> None:
         self.records: list[CaptureRecord] = []
+        self.irregular_steps: set[int] = set()
+        """Recorded steps that are to stay out of the report's means."""
         self._skips: dict[tuple[str, str | None], list[CaptureRecord]] = {}
         self._warnings: set[str] = set()
 
     def carry_on(self, earlier: Ledger) -> None:
-        self.records, self._skips, self._warnings = earlier.records, earlier._skips, earlier._warnings
+        self.records, self.irregular_steps = earlier.records, earlier.irregular_steps
+        self._skips, self._warnings = earlier._skips, earlier._warnings
 
     def warn(self, message: str) -> None:
         """Once, however often a window repeats."""

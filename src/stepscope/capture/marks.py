@@ -10,11 +10,14 @@ import contextlib
 import functools
 import sys
 from enum import Enum
+from threading import get_ident
+from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from stepscope._errors import UsageError
 from stepscope.capture import active
 from stepscope.capture.backends.base import Range
+from stepscope.capture.monitor.stopwatch import HIT
 from stepscope.capture.wrappers import Function, around
 from stepscope.runfolder.labels import escape
 
@@ -52,7 +55,7 @@ _NOTHING = MarkHandle()
 
 
 class Mark:
-    """What `mark` returns. Compiled code never meets one: torch enters only what it saw being made."""
+    """What `mark` returns. torch.compile cannot enter one, and leaves a function that does uncompiled."""
 
     __slots__ = ("_label", "_name", "_open", "_style")
 
@@ -67,12 +70,23 @@ class Mark:
     def __enter__(self) -> None:
         if active.recording is not None:
             self._open.append(self._start())
-        if (stopwatch := active.stopwatch) is not None:
+        stopwatch = active.stopwatch
+        if stopwatch is None:
+            return
+        if stopwatch.free_for == get_ident() and self._name in stopwatch.lone_totals:
+            stopwatch.lone_since = perf_counter_ns()
+            stopwatch.lone, stopwatch.free_for = self._name, 0
+        else:
             stopwatch.begin(self._name)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if (stopwatch := active.stopwatch) is not None:
-            stopwatch.end(self._name)
+        stopwatch = active.stopwatch
+        if stopwatch is not None:
+            if stopwatch.lone == self._name and stopwatch.thread == get_ident():
+                stopwatch.lone, stopwatch.free_for = None, stopwatch.thread
+                stopwatch.lone_totals[self._name] += perf_counter_ns() - stopwatch.lone_since + HIT
+            else:
+                stopwatch.end(self._name)
         if self._open:
             with contextlib.suppress(IndexError):  # threads may share one mark
                 self._open.pop().end()

@@ -8,7 +8,6 @@ from typing import Any
 
 from stepscope._errors import UsageError
 from stepscope.capture.machine import Machine
-from stepscope.capture.monitor.monitor import IRREGULAR
 from stepscope.capture.options import Options
 from stepscope.capture.pace import Pace
 
@@ -37,17 +36,18 @@ class OwnedMachine(Machine):
             self.pace.begin()
 
     def step(self, num_samples: Any = None, num_tokens: Any = None) -> None:
-        timed = self.pace.end(num_samples)
+        timed, samples = self.pace.lap(num_samples)
         if self.monitor is not None and (num_samples is not None or num_tokens is not None):
-            self.monitor.count(self.pace.latest.samples if self.pace.latest else None, num_tokens)
-        super().step()
-        if timed:
-            self.pace.begin()
+            self.monitor.count(samples, num_tokens)
+        if not self._step_quietly():
+            self._change_step()
+            if timed:
+                self.pace.begin()
 
     def step_to(self, number: int) -> None:
         """Follow a trainer's count, which may stand still or leap."""
         if number > max(self._step, self._leap_to):
-            self._leap_to = number
+            self._leap_to, self._quiet_until = number, self._quiet_until if number == self._step + 1 else 0
             for window in self.options.schedule.windows if self._running else ():
                 if window.every is None and self._step < window.start and (window.stop or math.inf) <= number:
                     self._ledger.warn(f"cannot record steps {window}: the count went from {self._step} to {number}")
@@ -55,12 +55,12 @@ class OwnedMachine(Machine):
 
     def begin_step_again(self) -> None:
         """Begin the current step only now. A capture on demand has then had no part of it."""
-        self._step -= 1
+        self._step, self._quiet_until = self._step - 1, 0
         self.step()
 
     def last_step(self) -> None:
         """End the current step and stop, without beginning another."""
-        self._stop_wanted = self._stop_wanted or "finished"
+        self._stop_wanted, self._quiet_until = self._stop_wanted or "finished", 0
         self.step()
         self.stop()
 
@@ -75,13 +75,6 @@ class OwnedMachine(Machine):
     def wait(self) -> None:
         if self._output is not None:
             self._output.wait()
-
-    def doubt_step(self) -> None:
-        """Keep the step under way out of the report's means."""
-        if self.monitor is not None:
-            self.monitor.flags |= IRREGULAR
-        if self._output is not None and self._recording is not None:
-            self._output.manifest.irregular_steps = sorted({*self._output.manifest.irregular_steps, self._step})
 
     def _enter_step(self) -> None:
         self._step = max(self._step, self._leap_to)

@@ -8,6 +8,8 @@ from typing import Any
 
 from stepscope.capture.faults import optional
 
+_LARGEST = 1 << 63
+
 
 @dataclass(frozen=True)
 class Lap:
@@ -18,15 +20,19 @@ class Lap:
 
 
 class Pace:
-    """The clock stands still between `end` and `begin`, where the profiler does its own work."""
+    """`begin` leaves out what has passed since the last lap: the profiler's work on a window."""
 
     def __init__(self) -> None:
-        self.latest: Lap | None = None
+        self._latest: tuple[float, float | None, float | None] | None = None
         self._began: float | None = None
         self._waited_s: float | None = None
         self._steps, self._seconds = 0, 0.0
         self._samples: float | None = 0.0
         self._all_waits_s: float | None = None
+
+    @property
+    def latest(self) -> Lap | None:
+        return None if self._latest is None else Lap(*self._latest)
 
     def begin(self) -> None:
         self._began = time.perf_counter()
@@ -37,23 +43,24 @@ class Pace:
     def note_wait(self, seconds: float) -> None:
         self._waited_s = (self._waited_s or 0.0) + seconds
 
-    def end(self, num_samples: Any) -> bool:
-        """Return whether a step was under way."""
+    def lap(self, num_samples: Any) -> tuple[bool, float | None]:
+        """End a step and begin the next. Return whether one was under way, and the samples as a plain number."""
         if self._began is None:
-            return False
-        seconds, samples = time.perf_counter() - self._began, None
-        if type(num_samples) is int and num_samples.bit_length() < 64:  # the usual case needs no guard
-            samples = float(num_samples)
+            return False, None
+        now = time.perf_counter()
+        samples: float | None = None
+        if type(num_samples) is int and -_LARGEST < num_samples < _LARGEST:  # the usual case needs no guard
+            samples = num_samples
         elif num_samples is not None:
             with optional():
                 samples = float(num_samples)
-        self.latest = Lap(seconds, samples, self._waited_s)
-        self._steps += 1
-        self._seconds += seconds
+        self._latest = now - self._began, samples, self._waited_s
+        self._seconds += now - self._began
+        self._began, self._steps = now, self._steps + 1
         self._samples = None if samples is None or self._samples is None else self._samples + samples
         if self._waited_s is not None:
             self._all_waits_s, self._waited_s = (self._all_waits_s or 0.0) + self._waited_s, None
-        return True
+        return True, samples
 
     def take_info(self, unit: str | None) -> str:
         """In the words of Paddle's `step_info`, which log parsers know."""

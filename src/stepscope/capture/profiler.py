@@ -168,6 +168,11 @@ class Profiler:
         return _Capture(self, str(label), None if backend is None else make_choice(backend))
 
 
+def machine_of(profiler: Profiler) -> OwnedMachine:
+    """For stepscope's own adapters and callbacks, which need more than the public methods."""
+    return profiler._machine
+
+
 class _Capture:
     def __init__(self, profiler: Profiler, label: str, backend: Choice | None) -> None:
         self._profiler, self._machine, self._label, self._backend = profiler, profiler._machine, label, backend
@@ -189,15 +194,3 @@ class _Capture:
         return around(
             function, functools.partial(self._profiler.capture, self._label, backend=self._backend), each_item=False
         )
-
-
-def step(num_samples: int | None = None, *, num_tokens: int | None = None) -> None:
-    """Call `step()` on the running profiler. Does nothing if there is none."""
-    if active.compiling():
-        return
-    if (num_samples is not None or num_tokens is not None) and active.machine and active.machine.monitor:
-        active.machine.monitor.count(num_samples, num_tokens)
-    if active.driver is not None:
-        active.driver.on_manual_step()
-    elif active.machine is not None:
-        active.machine.step()

@@ -15,14 +15,15 @@ class Roster:
         self.time_ns = 0
         """Spent attaching them outside any window."""
         self._controls, self._warn = controls, warn
-        self._following: list[Backend] = []
+        self.following: list[Backend] = []
+        """Those that are told of every step."""
 
     def attach(self, backend: Backend) -> None:
         if all(backend is not other for other in self.backends):
             backend.attach(self._controls)
             self.backends.append(backend)
             if type(backend).on_step is not Backend.on_step:
-                self._following.append(backend)
+                self.following.append(backend)
 
     def attach_early(self, backend: Backend) -> None:
         """A fault here comes again when the backend's window is due, and is reported there."""
@@ -32,13 +33,13 @@ class Roster:
         self.time_ns += time.perf_counter_ns() - began
 
     def on_step(self) -> None:
-        for backend in self._following:
+        for backend in self.following:
             try:
                 backend.on_step()
             except Exception as error:
                 if is_the_jobs(error):
                     raise
-                self._following = [other for other in self._following if other is not backend]
+                self.following = [other for other in self.following if other is not backend]
                 self._warn(f"met a fault in the {backend.name} backend: {type(error).__name__}: {error}")
 
     def detach(self) -> None:

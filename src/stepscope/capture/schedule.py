@@ -42,6 +42,8 @@ class Schedule(Protocol):
     backends: list[Choice]
     windows: list[Window]
     """Those that are known in advance."""
+    idle: range
+    """Steps that `plan` has found to be outside all windows."""
 
     def plan(self, step: int) -> Plan | None: ...
 
@@ -61,18 +63,18 @@ class WindowSchedule:
                 raise UsageError(f"windows {one} and {other} overlap at step {step}; join them or move one")
         self.backends = [backend if each.backend is None else make_choice(each.backend) for each in self.windows]
         self._warmups = [warmup if each.warmup is None else each.warmup for each in self.windows]
-        self._idle = range(0)
+        self.idle = range(0)
 
     def plan(self, step: int) -> Plan | None:
-        if step in self._idle:  # spares the steps between windows a search through them all
+        if step in self.idle:  # spares the steps between windows a search through them all
             return None
         spans = [(span, index) for index, window in enumerate(self.windows) if (span := next_span(window, step))]
         if not spans:
-            self._idle = range(step, step + (1 << 62))
+            self.idle = range(step, step + (1 << 62))
             return None
         (start, stop), index = min(spans)
         if step < start - self._warmups[index]:
-            self._idle = range(step, start - self._warmups[index])
+            self.idle = range(step, start - self._warmups[index])
             return None
         return Plan(self.backends[index], step >= start, step == stop - 1, start, open_ended=stop == math.inf)
 
@@ -87,6 +89,7 @@ class FunctionSchedule:
         self._function = function
         self.backends = [backend]
         self.windows: list[Window] = []
+        self.idle = range(0)
 
     def plan(self, step: int) -> Plan | None:
         answer = self._function(step)

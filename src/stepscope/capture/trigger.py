@@ -10,7 +10,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from stepscope._errors import StepscopeError, UsageError
@@ -18,6 +18,7 @@ from stepscope._numbers import parse_ranks
 from stepscope.capture.agenda import Agenda
 from stepscope.capture.backends.choice import make_choice, resolve
 from stepscope.capture.faults import log
+from stepscope.capture.latch import Latch
 from stepscope.capture.monitor.summons import Summons
 from stepscope.capture.options import Options
 from stepscope.capture.output import Output
@@ -37,15 +38,23 @@ _SPREAD_S = 0.5
 
 _PLAN_PATIENCE_S = 30.0
 _SAFETY = 1.5
+_BURST_STEP_S, _LEAST_BURST = 0.001, 16
 
 
 class Listener:
-    def __init__(self, options: Options, agenda: Agenda, step: Callable[[], int], summons: Summons | None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        agenda: Agenda,
+        step: Callable[[], int],
+        step_times: deque[float],
+        summons: Summons | None,
+    ) -> None:
         self.output: Output | None = None
         """Set once the process knows its rank. Until then a request waits."""
-        self.step_times: deque[float] = deque(maxlen=33)
+        self._step_times = step_times
         self._options, self._agenda, self._step = options, agenda, step
-        self._stopped, self._ready = threading.Event(), threading.Event()
+        self._stopped, self._ready = Latch(), threading.Event()
         self._seen_ids: set[str] = set()
         self._summons = summons
         self._overheard: tuple[Exchange, int, float] | None = None
@@ -147,7 +156,8 @@ class Listener:
                 self._agenda.overhear(request.start, count)
             return
         expected = sum(all(rank in ranks for ranks in chosen) for rank in range(manifest.world_size))
-        answer = Answer(manifest.rank, output.folder_name, expected, step=self._step(), steps_per_s=self._rate())
+        rate = steps_per_second(self._step_times.copy(), time.perf_counter())
+        answer = Answer(manifest.rank, output.folder_name, expected, step=self._step(), steps_per_s=rate)
         backend = self._options.backend
         try:
             exchange.answer(answer)
@@ -209,12 +219,6 @@ class Listener:
         if self._stopped.wait(self._interval_s / 5):
             raise StepscopeError("profiling ended before the ranks had agreed")
 
-    def _rate(self) -> float:
-        """Steps a second, leaving out the longest few: a pause is no reason to expect another."""
-        gaps = sorted(later - earlier for earlier, later in itertools.pairwise(self.step_times.copy()))
-        usual = gaps[: len(gaps) - min(len(gaps) // 2, 3)]
-        return len(usual) / sum(usual) if sum(usual) > 0 else 0.0
-
     def _job(self, output: Output) -> str:
         """Equal on the ranks of this job, and on no other job's that runs now, as far as can be told."""
         manifest = output.manifest
@@ -222,3 +226,17 @@ class Listener:
             return output.folder_name
         traits = (manifest.job, manifest.world_size, sorted(self._options.ranks or ()), os.environ.get("MASTER_PORT"))
         return f"job-{zlib.crc32(ascii(traits).encode()):08x}"
+
+
+def steps_per_second(ends: Sequence[float], now: float) -> float:
+    """From when the latest steps ended, leaving out the longest few: a pause is no reason to expect another.
+
+    Nor does a burst that is over count, as of the batches that a resumed job skips.
+    """
+    gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
+    quick = sum(1 for _ in itertools.takewhile(lambda gap: gap < _BURST_STEP_S, gaps))
+    if quick >= _LEAST_BURST and now - ends[quick] >= _SETTLE_S:
+        gaps = gaps[quick:] or [now - ends[-1]]
+    gaps.sort()
+    usual = gaps[: len(gaps) - min(len(gaps) // 2, 3)]
+    return len(usual) / sum(usual) if sum(usual) > 0 else 0.0

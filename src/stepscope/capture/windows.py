@@ -13,7 +13,7 @@ from stepscope._numbers import whole_number
 from stepscope.capture import checks
 from stepscope.capture.backends.choice import BackendLike, make_choice
 
-MOST_EVERY = 1_000_000
+_MOST_EVERY = 1_000_000
 """Bounds the search for an overlap between two windows that repeat."""
 
 _NUMBER = r"\s*([0-9]{1,18})\s*"
@@ -58,9 +58,9 @@ class Window:
                 raise UsageError(f"window {self} repeats, so it needs every: the steps from one start to the next")
         elif self.stop is None:
             raise UsageError(f"window {self.start}: never ends, so it cannot repeat; give it a stop")
-        elif not self.stop - self.start <= self.every <= MOST_EVERY:
+        elif not self.stop - self.start <= self.every <= _MOST_EVERY:
             raise UsageError(
-                f"every must be from {self.stop - self.start}, the length of window {self}, to {MOST_EVERY:,}"
+                f"every must be from {self.stop - self.start}, the length of window {self}, to {_MOST_EVERY:,}"
             )
 
     def __str__(self) -> str:

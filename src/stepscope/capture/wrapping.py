@@ -46,20 +46,19 @@ class Wrapper:
         """
         is_compiling, watch = self._is_compiling, _Watch(self, before, bypass)
 
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
-                return original(*args, **kwargs)
+                return original(self, *args, **kwargs)
             after, returned = None, False
             try:
                 if watch and not watch.bypass():
                     # Between the graphs of compiled code, dynamo would try to compile our functions.
                     compiler = watch.set_eval_frame(None)
                     try:
-                        after = watch.contain(watch.before, args[0] if args else None)
+                        after = watch.contain(watch.before, self)
                     finally:
                         watch.set_eval_frame(compiler)
-                result = original(*args, **kwargs)
+                result = original(self, *args, **kwargs)
                 returned = True
                 return result
             except BaseException as error:
@@ -74,6 +73,10 @@ class Wrapper:
                     finally:
                         watch.set_eval_frame(compiler)
 
+        # torch's Python tracer takes each frame of `Module.__call__`'s code for a module, and segfaults unless
+        # it has a `self`. So the first argument has that name, and no two wrappers share their code.
+        watched.__code__ = watched.__code__.replace()
+        functools.update_wrapper(watched, original)
         watched.__dict__["_stepscope_watch"] = watch
         self.never_compile(watched)
         if hasattr(bypass, "__code__"):

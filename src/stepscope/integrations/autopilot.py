@@ -11,7 +11,6 @@ from stepscope.capture import active
 from stepscope.capture.config import profiler_arguments
 from stepscope.capture.faults import log
 from stepscope.capture.machine import Machine
-from stepscope.capture.monitor.monitor import IRREGULAR
 from stepscope.capture.options import Options, check_options
 from stepscope.capture.schedule import WindowSchedule
 from stepscope.capture.windows import Window
@@ -40,18 +39,11 @@ class _DrivenMachine(Machine):
         self.source = source
         self._launch = settings.describe()
         self._steps_past = steps_past
-        self._irregular: set[int] = set()
         self._withdrawn = False
 
     @property
     def recording_elsewhere(self) -> bool:
         return self._on_wrong_thread()
-
-    def doubt(self) -> None:
-        if self.monitor is not None:
-            self.monitor.flags |= IRREGULAR
-        if self._plan is not None and self._plan.record:
-            self._irregular.add(self._step)
 
     def withdraw(self) -> None:
         self._withdrawn = True
@@ -59,11 +51,6 @@ class _DrivenMachine(Machine):
 
     def _describe(self) -> dict[str, Any]:
         return super()._describe() | self._launch | {"steps_from": self.source}
-
-    def _flush(self) -> None:
-        if self._output is not None:
-            self._output.manifest.irregular_steps = sorted(self._irregular)
-        super()._flush()
 
     def _finish_output(self, status: str) -> None:
         # A process that ended no step is a launcher or a helper, and would pass for an attempt.
@@ -120,7 +107,7 @@ class Autopilot:
 
     def doubt(self) -> None:
         if self._machine is not None:
-            self._machine.doubt()
+            self._machine.doubt_step()
 
     def on_manual_step(self) -> None:
         if self.follows_this_thread(claim=True, decisive=True):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from stepscope._errors import UsageError
 from stepscope.capture.faults import is_the_jobs, log
 from stepscope.capture.marks import MarkHandle, start_mark
-from stepscope.capture.profiler import Profiler
+from stepscope.capture.profiler import Profiler, machine_of
 from stepscope.capture.schedule import DEFAULT_STEPS, ScheduleLike
 
 _DEFAULT_FOLDER = "stepscope"
@@ -65,17 +65,17 @@ class _Callback:
     def _advance(self, global_step: int) -> None:
         if self.profiler is not None and global_step > self._step:
             self._step, self._batches, self._chores = global_step, 0, (self._chores[1], False)
-            self.profiler._machine.step_to(global_step)
+            machine_of(self.profiler).step_to(global_step)
 
     def _note_chore(self) -> None:
         """Keep the step out of the means, unless every step has such work."""
         self._chores = (self._chores[0], True)
         if self.profiler is not None and not self._chores[0]:
-            self.profiler._machine.doubt_step()
+            machine_of(self.profiler).doubt_step()
 
     def _end(self, status: str = "finished") -> None:
         if self.profiler is not None:
-            self.profiler._machine.stop(status)
+            machine_of(self.profiler).stop(status)
 
     def _open(self, label: str) -> None:
         self._close(label)

@@ -77,10 +77,11 @@ class Sighting:
 
 
 def look(run_folder: Path) -> Sighting | None:
+    folder = str(run_folder)
     try:
-        _refresh(run_folder)
+        _refresh(folder)
         # Opening, unlike stat, makes NFS ask its server. A pipe in the file's place must not block.
-        with open(run_folder / TRIGGER_NAME, "rb", buffering=0, opener=_without_blocking) as file:
+        with open(folder + os.sep + TRIGGER_NAME, "rb", buffering=0, opener=_without_blocking) as file:
             status = os.fstat(file.fileno())
             return Sighting(status.st_mtime_ns, file.read(MAX_BYTES + 1)) if stat.S_ISREG(status.st_mode) else None
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -201,7 +202,7 @@ def _write(path: Path, document: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _refresh(folder: Path) -> None:
+def _refresh(folder: Path | str) -> None:
     """NFS remembers for up to a minute that a file was absent, unless its folder is opened."""
     with contextlib.suppress(OSError):
         os.close(_without_blocking(str(folder), os.O_RDONLY))

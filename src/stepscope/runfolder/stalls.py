@@ -63,6 +63,8 @@ class Stall:
     """The other end of the send or receive that the training thread is in. gloo records neither."""
     dumps: list[str] = field(default_factory=list)
     """The flight recorder's files, beside this one."""
+    phase: str | None = None
+    """If a mark or a hook had one open."""
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}).encode() + b"\n"

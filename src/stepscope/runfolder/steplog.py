@@ -119,6 +119,15 @@ class Name(NamedTuple):
     line: int | None = None
     call: str | None = None
     """The innermost library function below the line, such as ``torch.distributed.distributed_c10d.all_reduce``."""
+    doing: str | None = None
+    """Without such a call: `INTERPRETER`, `EXPRESSION`, or the native function that the line is calling, such as
+    ``time.sleep``. A method is only a dot and its name."""
+    caller: str | None = None
+    """The next function of the user's up the stack, with its file and line."""
+
+
+INTERPRETER, EXPRESSION = "interpreter", "expression"
+"""The line runs bytecode; it is in native code that has no name, such as that of ``a @ b``."""
 
 
 class Layout:

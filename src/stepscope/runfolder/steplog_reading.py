@@ -132,9 +132,10 @@ def _offset(records: bytes, layout: Layout, serial: int) -> int:
 
 
 def read_names(path: Path) -> dict[int, Name]:
-    kinds = {"id": int, "text": str, "file": str | None, "line": int | None, "call": str | None}
+    kinds = {"id": int, "text": str, "file": str | None, "line": int | None}
+    kinds |= dict.fromkeys(("call", "doing", "caller"), str | None)
     return {
-        entry["id"]: Name(entry["text"], entry.get("file"), entry.get("line"), entry.get("call"))
+        entry["id"]: Name._make(map(entry.get, Name._fields))
         for entry in _lines(path)
         if all(isinstance(entry.get(key), kind) for key, kind in kinds.items())
     }

@@ -12,7 +12,6 @@ import importlib
 import inspect
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope._errors import UsageError
+from stepscope._torch_npu import run_analysis
 from stepscope.capture import checks
 from stepscope.capture.backends import torch_rivals, torch_state
 from stepscope.capture.backends.base import Backend, Controls, EndRange, Range, Unavailable
@@ -42,11 +42,10 @@ METRICS = (
 
 _RIVAL = "the job is using a profiler itself, and torch_npu allows one at a time"
 _RESULTS = {"text": "trace_view.json", "db": "ascend_pytorch_profiler*.db"}
-_ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse(sys.argv[1], max_process_number=1)"
 
 
 class AscendBackend(Backend):
-    """torch_npu.profiler.
+    """Records through torch_npu.profiler.
 
     Args:
         level: ``level0``, ``level1`` (adds communication and AI Core detail), ``level2`` or ``level_none``.
@@ -163,18 +162,9 @@ class AscendBackend(Backend):
         """In another process, since analysis forks, and changes how multiprocessing starts processes."""
         if not self._flags["analyse"]:
             return
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("STEPSCOPE_RUN")}
-        done = subprocess.run(
-            [sys.executable, "-c", _ANALYSE, str(files[0])],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            errors="replace",
-        )
+        said = run_analysis(files[0])
         for kind in self._export:
             if not any((files[0] / "ASCEND_PROFILER_OUTPUT").glob(_RESULTS[kind])):
-                said = done.stdout.strip().rpartition("\n")[2] or "is CANN's msprof on PATH?"
                 raise OSError(f"torch_npu's analysis wrote no {kind} export ({said}); the raw data is kept")
 
     def mark(self, range: Range) -> EndRange:

@@ -76,7 +76,8 @@ class Backend(ABC):
         """Do the slow set-up, so that it falls in the warm-up steps."""
 
     @abstractmethod
-    def start(self) -> None: ...
+    def start(self) -> None:
+        """Begin recording."""
 
     @abstractmethod
     def stop(self, folder: Path, stem: str) -> list[Path]:
@@ -108,6 +109,7 @@ class Backend(ABC):
         return {}
 
     def versions(self) -> dict[str, str]:
+        """Those of the framework and its runtime, for the manifest."""
         return {}
 
     def device_name(self) -> str | None:

@@ -21,7 +21,7 @@ _RIVAL = "the job has a Paddle profiler of its own, and Paddle allows one at a t
 
 
 class PaddleBackend(Backend):
-    """paddle.profiler.
+    """Records through paddle.profiler.
 
     Args:
         export: ``json``, ``pb`` for protobuf, or a list of both.

@@ -29,7 +29,7 @@ _UNFINISHED = re.compile(rb'"finished": ?false')
 
 
 class TorchBackend(Backend):
-    """torch.profiler.
+    """Records through torch.profiler.
 
     Args:
         host: Record operators. Without them a trace holds the device's work, its launches, steps and
@@ -126,6 +126,8 @@ class TorchBackend(Backend):
         )
         with torch_rivals.our_session(), _quiet_kineto():
             session.prepare_trace()
+        # torch 2.4 makes a Python object of each event as it stops. The export does not need them.
+        session.profiler._parse_kineto_results = lambda *_, **__: []
         self._session, self._started, self._displaced = session, False, False
         self._thread = threading.get_ident()
 
@@ -248,14 +250,16 @@ class TorchBackend(Backend):
             autograd.profiler._is_profiler_enabled if self._options["all_threads"] else autograd._profiler_enabled()
         )
 
-    def _give_way(self) -> None:
+    def _give_way(self) -> bool:
         if self._session is None:
-            return
+            return False
         if threading.get_ident() != self._thread:
             # A session can be stopped only by its own thread, and by then torch will have lost it.
-            self._displaced = True
-        elif self._controls is not None:
+            first, self._displaced = not self._displaced, True
+            return first
+        if self._controls is not None:
             self._controls.interrupt(RIVAL)
+        return False
 
 
 def _device_activity(torch: Any) -> Any:

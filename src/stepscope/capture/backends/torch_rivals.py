@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepscope.capture.faults import optional
 
 RIVAL = "the job is using one of torch's profilers itself, and torch allows one at a time"
 
-listeners: list[Callable[[], None]] = []
-"""Called just before a session that is not ours takes torch's profiler."""
+listeners: list[Callable[[], bool | None]] = []
+"""Called just before a session that is not ours takes torch's profiler. True: ours stays open on another thread."""
+
+_NOT_THIS_THREADS = "Can't disable Kineto profiler"
+"""How older versions of torch refuse a session while another thread has one. Newer ones end that one's trace."""
 
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 _thread = threading.local()
@@ -29,15 +32,15 @@ _thread = threading.local()
 def watch(torch: Any) -> None:
     """Begin watching. Later calls do nothing."""
     profilers = torch.autograd.profiler
-    _watch(profilers.profile, "_prepare_trace")
+    _watch(torch, profilers.profile, "_prepare_trace")
     # These fail to start while any other session is recording.
     legacy = getattr(getattr(torch.autograd, "profiler_legacy", None), "profile", None)
     for kind in (getattr(profilers, "emit_nvtx", None), getattr(profilers, "emit_itt", None), legacy):
         if kind is not None:
-            _watch(kind, "__enter__")
+            _watch(torch, kind, "__enter__")
 
 
-def _watch(kind: Any, opening: str) -> None:
+def _watch(torch: Any, kind: Any, opening: str) -> None:
     if getattr(kind, "_stepscope_watches", False):
         return
     begin, leave = getattr(kind, opening), kind.__exit__
@@ -45,11 +48,17 @@ def _watch(kind: Any, opening: str) -> None:
     @functools.wraps(begin)
     def watched_begin(session: Any, *args: Any, **kwargs: Any) -> Any:
         if not getattr(_thread, "ours", False) and getattr(session, "enabled", True):
-            for listener in tuple(listeners):
-                listener()
+            left_open = [listener() for listener in tuple(listeners)]
             with optional():
                 stop_retired()
             _sessions.add(session)
+            if any(left_open):
+                try:
+                    return begin(session, *args, **kwargs)
+                except RuntimeError as error:
+                    if _NOT_THIS_THREADS not in str(error):
+                        raise
+                _end_kineto_trace(torch)
         return begin(session, *args, **kwargs)
 
     @functools.wraps(leave)
@@ -60,6 +69,14 @@ def _watch(kind: Any, opening: str) -> None:
     setattr(kind, opening, watched_begin)
     kind.__exit__ = watched_exit
     kind._stepscope_watches = True
+
+
+def _end_kineto_trace(torch: Any) -> None:
+    """There is one for the process, and any session that stops ends it."""
+    profilers = torch.autograd.profiler
+    brief = profilers.profile(use_kineto=True)
+    profilers._enable_profiler(brief.config(), brief.kineto_activities)
+    profilers._disable_profiler()
 
 
 @contextlib.contextmanager
@@ -94,13 +111,34 @@ def stop_retired() -> None:
 def _lent_trace(torch: Any) -> Iterator[None]:
     """Keep a Kineto trace running, since a stop without one segfaults. Only a thread with no session can start it."""
     lender = torch.autograd.profiler.profile(use_kineto=True)
-    with ThreadPoolExecutor(1, initializer=setattr, initargs=(_thread, "ours", True)) as other:
-        other.submit(lender.__enter__).result()
+    results: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    returned = threading.Event()
+
+    def lend() -> None:
+        _thread.ours = True
         try:
-            yield
-        finally:
-            other.submit(lender._prepare_trace).result()  # for an ordinary session a prepared trace is enough
-            other.submit(lender.__exit__, None, None, None).result()
+            lender.__enter__()
+            results.put(None)
+            returned.wait()
+            lender._prepare_trace()  # for an ordinary session a prepared trace is enough
+            lender.__exit__(None, None, None)
+            results.put(None)
+        except Exception as error:
+            results.put(error)
+
+    # An executor would refuse work once the main thread has ended.
+    other = threading.Thread(target=lend, daemon=True)
+    try:
+        other.start()
+        if error := results.get():
+            raise error
+        yield
+    finally:
+        returned.set()
+        if other.is_alive():
+            other.join()
+    if error := results.get():
+        raise error
 
 
 def rival_active(torch: Any) -> bool:

@@ -26,17 +26,16 @@ class Device:
     def __init__(self) -> None:
         self.awaited: float = math.inf
         """The serial of the first step that the device may not have finished."""
+        self.idle_until: float = 0
+        """While no device is in use, when to look for one again."""
         self._pending: deque[tuple[int, list[int], Any, Any]] = deque()
         self._runtime: Any = None
         self._index = self._looks = 0
         self._edge: Any = None
-        self._next_look: float = 0
         self._next_memory = 0
 
     def end_step(self, serial: int, now: int, time_ns: list[int]) -> tuple[int, int]:
         """Return the bytes allocated and reserved. The step's time is put into `time_ns` later."""
-        if self._runtime is None and now < self._next_look:
-            return NO_MEMORY
         try:
             began = self._edge
             if not self._set_edge(now):
@@ -54,7 +53,7 @@ class Device:
 
     def restart(self, now: int) -> None:
         """Leave out what has happened since the last step ended."""
-        if now >= self._next_look or self._runtime is not None:
+        if now >= self.idle_until:
             try:
                 if self._set_edge(now):
                     self._poll()
@@ -82,20 +81,20 @@ class Device:
     def _find(self, now: int) -> Any:
         """A device that holds tensors. An event on any other would make a context there, of hundreds of MB."""
         self._looks += 1
-        self._next_look = now + (_LOOK_EVERY_NS if self._looks > _EAGER_LOOKS else 0)
+        self.idle_until = now + (_LOOK_EVERY_NS if self._looks > _EAGER_LOOKS else 0)
         try:
             runtime = runtime_in_use()
         except AttributeError:  # torch is still being imported
             return None
         for index in (runtime.current_device(), *range(runtime.device_count())) if runtime is not None else ():
             if _memory(runtime, index)[1] > 0:
-                self._runtime, self._index = runtime, index
+                self._runtime, self._index, self.idle_until = runtime, index, 0
                 break
         return self._runtime
 
     def _give_up(self, error: Exception) -> None:
         pass_on_the_jobs(error)
-        self._runtime, self._edge, self._next_look = None, None, math.inf
+        self._runtime, self._edge, self.idle_until = None, None, math.inf
         self.awaited = math.inf
         self._pending.clear()
         log.warning("stepscope leaves the device out of its step log: %r. Training goes on.", error)

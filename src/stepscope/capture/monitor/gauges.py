@@ -11,9 +11,16 @@ import operator
 import os
 import sys
 import time
+from collections.abc import Callable
 
 from stepscope.capture.faults import optional, pass_on_the_jobs
 from stepscope.runfolder.steplog import UNKNOWN
+
+Reading = tuple[int, tuple[int, int], tuple[int, int] | None, int]
+"""The thread's CPU time; collections and their time; recompilations and all compile time, if this torch tells; and a
+number that changes whenever this thread adds to an autograd graph."""
+
+_STILL_NS, _STILL_READINGS = 10**8, 10
 
 
 class Collections:
@@ -48,6 +55,10 @@ class Collections:
 class HostMemory:
     def __init__(self) -> None:
         self._descriptor: int | None = None
+        self.reading = b""
+        """For `resident_bytes`, which need not run on the training thread."""
+        self._alike = self.good_until = 0
+        """Reading takes the kernel 20 µs, so a level that stands still is taken to go on for a moment."""
 
     def attach(self) -> None:
         with optional():
@@ -59,13 +70,15 @@ class HostMemory:
             with optional():
                 os.close(descriptor)
 
-    def read(self) -> bytes:
-        """For `resident_bytes`, which need not run on the training thread."""
+    def read(self, now: int = 0) -> bytes:
         try:
-            return b"" if self._descriptor is None else os.pread(self._descriptor, 128, 0)
+            reading = b"" if self._descriptor is None else os.pread(self._descriptor, 128, 0)
         except OSError as error:
             pass_on_the_jobs(error)
-            return b""
+            reading = b""
+        self._alike = self._alike + 1 if reading == self.reading else 0
+        self.reading, self.good_until = reading, now + _STILL_NS if self._alike >= _STILL_READINGS else 0
+        return reading
 
 
 def resident_bytes(reading: bytes) -> int:
@@ -76,21 +89,38 @@ def resident_bytes(reading: bytes) -> int:
         return UNKNOWN
 
 
-def compilations() -> tuple[int, int] | None:
-    """torch.compile's recompilations and nanoseconds so far. None if this torch does not tell."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is None:
-        return 0, 0
-    try:
-        counts, spent = frames.FRAME_COMPILE_COUNTER, sys.modules["torch._dynamo.utils"].cumulative_time_spent_ns
-        time_ns = spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)
-        return sum(counts.values()) - len(counts), int(time_ns)
-    except (AttributeError, KeyError) as error:
-        pass_on_the_jobs(error)
-        return None
+class Totals:
+    """The running totals whose differences are a step's figures."""
 
+    def __init__(self) -> None:
+        self.collections = Collections()
+        self._collected = self.collections.total
+        self._graph_nodes: Callable[[], int] = int
+        self._compiled: tuple[int, int] | None = (0, 0)
+        self._spent: dict[str, float] = {}
+        """torch.compile's own table of times."""
+        self._spent_before: dict[str, float] | None = None
 
-def graph_nodes() -> int:
-    """A number that changes whenever this thread adds to an autograd graph."""
-    count = getattr(sys.modules.get("torch._C._autograd"), "_get_sequence_nr", None)
-    return 0 if count is None else int(count())
+    def read(self) -> Reading:
+        if self._spent != self._spent_before:
+            self._ask_torch()
+        return time.thread_time_ns(), self._collected[0], self._compiled, self._graph_nodes()
+
+    def _ask_torch(self) -> None:
+        self._graph_nodes = getattr(sys.modules.get("torch._C._autograd"), "_get_sequence_nr", int)
+        frames = sys.modules.get("torch._dynamo.convert_frame")
+        if frames is None:
+            return
+        try:
+            counts, utils = frames.FRAME_COMPILE_COUNTER, sys.modules["torch._dynamo.utils"]
+            if hasattr(utils, "cumulative_time_spent_ns"):
+                table = spent = utils.cumulative_time_spent_ns
+            else:  # torch 2.4 keeps seconds, for each compilation
+                table = utils.frame_phase_timing
+                spent = {phase: seconds * 1e9 for phase, seconds in utils.calculate_time_spent().items()}
+            self._spent, self._spent_before = table, dict(table)
+            time_ns = spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)
+            self._compiled = sum(counts.values()) - len(counts), int(time_ns)
+        except (AttributeError, KeyError) as error:
+            pass_on_the_jobs(error)
+            self._compiled = None

@@ -93,17 +93,28 @@ class GilTimer:
         with _lock:
             if _holder is self and 1.1 * seconds < self.left_s <= 1.2 * seconds:
                 return
-            self.cancel()
-            if not (self.usable and self._pipe and self._deadlines and _holder is None and self.left_s > 0):
+            due = time.monotonic() + 1.2 * seconds
+            # Telling the gate lets go of the GIL, which may stick just then. So a timer with time left runs on.
+            if not self.usable or self.left_s <= seconds:
+                self.cancel()
+            if not (self.usable and self._pipe and self._deadlines and _holder in (None, self) and self.left_s > 0):
                 return
-            self.seconds, self._due = seconds, time.monotonic() + 1.2 * seconds
-            try:
-                self._deadlines.send(repr(self._due).encode(), socket.MSG_NOSIGNAL)
-            except OSError:  # without the gate, the timer is not safe
-                self.usable, self._due = False, math.inf
+            if not self._tell_gate(due):  # without the gate, the timer is not safe
+                self.stop()
+                self._due = math.inf
                 return
+            if _holder is self and (self.left_s <= 0 or self._was_replaced()):
+                self._tell_gate(self._due)  # or cancelling would wait for the new deadline
+                self.cancel()
+                return
+            self.seconds, self._due = seconds, due
             faulthandler.dump_traceback_later(1.2 * seconds, file=self._pipe)
             self._references, _holder = sys.getrefcount(self._pipe), self
+
+    def _tell_gate(self, due: float) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self._deadlines and self._deadlines.send(repr(due).encode(), socket.MSG_NOSIGNAL))
+        return False
 
     def cancel(self) -> None:
         global _holder
@@ -114,8 +125,7 @@ class GilTimer:
             # After a pause the gate is still shut, and what follows the cancelling is of no use.
             with contextlib.suppress(OSError):
                 self._was_stuck = self.left_s <= 0 and self._written() > 0
-            # faulthandler lets go of our pipe when someone else sets or cancels the timer.
-            if sys.getrefcount(self._pipe) < self._references:
+            if self._was_replaced():
                 self.usable = False
             else:
                 faulthandler.cancel_dump_traceback_later()
@@ -150,6 +160,10 @@ class GilTimer:
             with contextlib.suppress(OSError):
                 if each is not None:
                     each.close()
+
+    def _was_replaced(self) -> bool:
+        """faulthandler lets go of our pipe when someone else sets or cancels the timer."""
+        return sys.getrefcount(self._pipe) < self._references
 
     def _written(self) -> int:
         return 0 if self._file is None else max(os.fstat(self._file.fileno()).st_size - self._start, 0)

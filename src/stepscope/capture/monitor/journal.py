@@ -11,11 +11,12 @@ from dataclasses import asdict
 from typing import Any
 
 from stepscope.capture.monitor.device import Device
-from stepscope.capture.monitor.gauges import resident_bytes
+from stepscope.capture.monitor.gauges import Reading, resident_bytes
 from stepscope.capture.monitor.options import MonitorOptions
+from stepscope.capture.monitor.recompiles import Recompiles
 from stepscope.capture.monitor.slowdown import Detector
 from stepscope.capture.monitor.stacks import Sample
-from stepscope.capture.monitor.stopwatch import Marks
+from stepscope.capture.monitor.stopwatch import Marks, read_lap
 from stepscope.capture.monitor.summons import Summons
 from stepscope.runfolder.steplog import OTHER, UNKNOWN, Flag, Kind, Name, Row
 from stepscope.runfolder.steplog_merging import Tally, add
@@ -47,6 +48,7 @@ class Journal:
         """The device's, when it was last read."""
         self.sampled_phases: deque[int] = deque(maxlen=400)
         self._lock = threading.Lock()
+        self._recompiles = Recompiles()
         self._places: dict[int, Tally] = {}
         self._chore_ns: Counter[int] = Counter()
         self._detectors: dict[tuple[bool, bool], Detector] = {}
@@ -60,6 +62,8 @@ class Journal:
             return
         try:
             self._sort_samples()
+            for event in self._recompiles.news():
+                self.writer.add_event(event)
             for _ in range(len(self.laps)):
                 lap = self.laps[0]
                 if device is not None and _must_wait(lap, device):
@@ -80,23 +84,23 @@ class Journal:
             self.sampled_phases.append(phase)
 
     def _add(self, lap: Lap) -> None:
-        serial, end_ns, duration, step, flags, phases, marks, trained, host_figures, device_ns, memory, counts = lap
+        serial, end_ns, duration, step, flags, timed, totals, own_ns, resident, device_ns, memory, counts = lap
+        (phases, marks), (trained, times) = read_lap(*timed), _between(totals, duration)
         tally, chore_ns, marked = {}, 0, False
         if serial in self._places:
             tally, chore_ns = self._places.pop(serial), self._chore_ns.pop(serial)
-        for label, hits, time_ns in marks:
+        for label, figures in marks.items():
             key, chore = self._label(label)
             marked |= chore
             if key in tally:
-                add(tally, key, hits, time_ns)
+                add(tally, key, *figures)
             else:
-                tally[key] = hits, time_ns
+                tally[key] = figures
         detector = self._detector(trained, marked)
         if detector is not self._main and (marked or not trained):
             flags |= _CHORE
-        *times, reading = host_figures
         head = (serial, step, step, 1, flags, int(not flags), end_ns, duration, duration, duration)
-        row = Row._make((*head, *phases, *times, device_ns[0], resident_bytes(reading), *memory, *counts))
+        row = Row._make((*head, *phases, *times, own_ns, device_ns[0], resident_bytes(resident), *memory, *counts))
         self.writer.add(row, tally)
         self.latest = row, marks
         if memory[0] != UNKNOWN:
@@ -128,6 +132,20 @@ class Journal:
         if label is None:
             return (_MARK, OTHER, 0), False
         return (_MARK, OTHER, self.writer.name_id(Name(label))), _CHORE_LABEL.search(label.lower()) is not None
+
+
+def _between(totals: tuple[Reading, Reading, bool], duration: int) -> tuple[bool, tuple[int, ...]]:
+    """Whether the step built an autograd graph, and its row's figures from CPU time to compile time."""
+    before, after, same_thread = totals
+    # The thread's clock is read once a step, so it includes a little of the profiler's own time.
+    cpu_ns = min(after[0] - before[0], duration) if same_thread else UNKNOWN
+    if after[2] is None or before[2] is None:
+        compiled = UNKNOWN, UNKNOWN
+    elif after[2] is before[2]:
+        compiled = 0, 0
+    else:
+        compiled = max(0, after[2][0] - before[2][0]), max(0, after[2][1] - before[2][1])  # torch can reset these
+    return after[3] != before[3], (cpu_ns, after[1][1] - before[1][1], after[1][0] - before[1][0], *compiled)
 
 
 def _must_wait(lap: Lap, device: Device) -> bool:

@@ -22,7 +22,7 @@ def latest_figures(journal: Journal, usual_ns: int | None) -> dict[str, float]:
         "gc": row.gc_ns,
         "compile": row.compile_ns,
         "profiler": row.own_ns,
-        **{f"marks/{label}": time_ns for label, _, time_ns in marks if label is not None},
+        **{f"marks/{label}": time_ns for label, (_, time_ns) in marks.items() if label is not None},
     }
     sizes = {"host_memory": row.host_bytes, "device_memory": journal.memory[0], "device_reserved": journal.memory[1]}
     counts = {"steps": 1, "samples": row.samples, "tokens": row.tokens} if row.duration_ns else {}

@@ -11,15 +11,15 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from threading import get_ident
-from time import perf_counter_ns, thread_time_ns, time_ns
+from time import perf_counter_ns, time_ns
 from typing import TYPE_CHECKING, Any
 
 from stepscope.capture import active
 from stepscope.capture.agenda import WAKE_STEPS
 from stepscope.capture.faults import log, optional, pass_on_the_jobs
 from stepscope.capture.monitor.companions import Companion, companions
-from stepscope.capture.monitor.device import Device
-from stepscope.capture.monitor.gauges import Collections, HostMemory, compilations, graph_nodes
+from stepscope.capture.monitor.device import NO_MEMORY, Device
+from stepscope.capture.monitor.gauges import HostMemory, Reading, Totals
 from stepscope.capture.monitor.journal import Journal
 from stepscope.capture.monitor.metrics import latest_figures
 from stepscope.capture.monitor.options import MonitorOptions
@@ -36,6 +36,7 @@ RECORDED, DISTURBED, FIRST, IRREGULAR = map(int, (Flag.RECORDED, Flag.DISTURBED,
 _NO_COUNTS = (UNKNOWN, UNKNOWN)
 _LONG_PAUSE_NS = 10**6
 _MOST_QUEUED = 2048
+_LARGEST_AMOUNT = 10**18
 
 
 class Monitor:
@@ -56,13 +57,13 @@ class Monitor:
         self.journal: Journal = Journal(options) if earlier is None else earlier.journal
         self.journal.summons.options = options
         self.stopwatch, self.stacks, self.device = Stopwatch(), Stacks(), Device()
-        self._collections, self._host_memory, self._threads = Collections(), HostMemory(), Threads(self)
+        self._totals, self._host_memory, self._threads = Totals(), HostMemory(), Threads(self)
         self._durations: deque[int] = deque(maxlen=64)
         self._companions: list[Companion] = []
         self._on = self._started = False
         self._counts: tuple[float, float] = _NO_COUNTS
         self._ended = self._own_ns = self._inside_ns = self._wake = 0
-        self._before: tuple[Any, ...] | None = None
+        self._before: Reading | None = None
         """The running totals when the step began."""
 
     @property
@@ -80,7 +81,7 @@ class Monitor:
         self._on = self._started = True
         self._ended = since_ns
         try:
-            self._collections.attach()
+            self._totals.collections.attach()
             self._host_memory.attach()
             self.stacks.adopt_callers()
             active.stopwatch = self.stopwatch
@@ -96,7 +97,8 @@ class Monitor:
 
     def count(self, samples: Any, tokens: Any) -> None:
         """What the step under way has processed."""
-        self._counts = _amount(samples), _amount(tokens)
+        plain = type(samples) is int and 0 <= samples < _LARGEST_AMOUNT
+        self._counts = samples if plain else _amount(samples), UNKNOWN if tokens is None else _amount(tokens)
 
     def begin_step(self, step: int, flags: int) -> None:
         if not self._on:
@@ -111,12 +113,13 @@ class Monitor:
             try:
                 flags |= FIRST if self._before is None else 0
                 self.device.restart(now)
-                self._before = (thread_time_ns(), self._collections.total[0], compilations(), graph_nodes())
+                self._before = self._totals.read()
             except Exception as error:
                 self.fail(error)
                 return
             now = self.undisturbed_since = perf_counter_ns()
-        self.stopwatch.resume(now, thread)
+        if self.stopwatch.in_use or thread != self.stopwatch.thread:
+            self.stopwatch.resume(now, thread)
         self.flags, self.thread_id, self._own_ns, self._inside_ns = flags, thread, now - self._ended, 0
         self.current = (step, now)
 
@@ -140,10 +143,10 @@ class Monitor:
     def end_step(self) -> None:
         now = perf_counter_ns()
         current, self.current = self.current, None
-        if current is not None and self._before is not None:
+        if current is not None:
             self._ended = now
             try:
-                self._queue(current, now, self._before)
+                self._queue(current, now)
             except Exception as error:
                 self.fail(error)
 
@@ -174,7 +177,7 @@ class Monitor:
         self.current = None
         if active.stopwatch is self.stopwatch:
             active.stopwatch = None
-        self._collections.detach()
+        self._totals.collections.detach()
         self._host_memory.detach()
 
     def fail(self, error: Exception) -> None:
@@ -183,30 +186,10 @@ class Monitor:
             log.warning("stepscope stopped its monitor: %s: %s. Training goes on.", type(error).__name__, error)
         self._on, self.current = False, None
 
-    def _queue(self, current: tuple[int, int], now: int, before: tuple[Any, ...]) -> None:
-        journal, duration = self.journal, now - current[1] - self._inside_ns
-        phases, marks = self.stopwatch.lap(now)
-        cpu, collected, compiled, nodes = self._before = (
-            thread_time_ns(),
-            self._collections.total[0],
-            compilations(),
-            graph_nodes(),
-        )
-        known = compiled is not None and before[2] is not None
-        host = (
-            # The thread's clock is read once a step, so it includes a little of the profiler's own time.
-            min(cpu - before[0], duration) if get_ident() == self.thread_id else UNKNOWN,
-            collected[1] - before[1][1],
-            collected[0] - before[1][0],
-            max(0, compiled[0] - before[2][0]) if compiled and known else UNKNOWN,  # torch can reset these
-            max(0, compiled[1] - before[2][1]) if compiled and known else UNKNOWN,
-            self._own_ns + self._inside_ns,
-            self._host_memory.read(),
-        )
-        serial, device_ns = journal.serial, [UNKNOWN]
-        memory, counts = self.device.end_step(serial, now, device_ns), self._counts
-        journal.serial, self._counts = serial + 1, _NO_COUNTS
-        trained = nodes != before[3]
+    def _queue(self, current: tuple[int, int], now: int) -> None:
+        journal, device, duration = self.journal, self.device, now - current[1] - self._inside_ns
+        serial, before, memory, device_ns = journal.serial, self._before, self._host_memory, [UNKNOWN]
+        journal.serial, self._before = serial + 1, self._totals.read()
         journal.laps.append(
             (
                 serial,
@@ -214,15 +197,16 @@ class Monitor:
                 duration,
                 current[0],
                 self.flags,
-                phases,
-                marks,
-                trained,
-                host,
+                self.stopwatch.lap(now),
+                (before, self._before, get_ident() == self.thread_id),
+                self._own_ns + self._inside_ns,
+                memory.reading if now < memory.good_until else memory.read(now),
                 device_ns,
-                memory,
-                counts,
+                NO_MEMORY if now < device.idle_until else device.end_step(serial, now, device_ns),
+                self._counts,
             )
         )
+        self._counts = _NO_COUNTS
         self._durations.append(duration)
         if serial < 2:  # the loop may be in another package than the call of `start`
             self.stacks.adopt_callers()
@@ -232,7 +216,7 @@ class Monitor:
 
 def _amount(given: Any) -> float:
     """Reading a tensor that is on a device would wait for the device."""
-    if (type(given) is float or type(given) is int) and 0 <= given < 1e18:
+    if (type(given) is float or type(given) is int) and 0 <= given < _LARGEST_AMOUNT:
         return given
     if given is not None:
         with optional():

@@ -8,8 +8,9 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+from stepscope.capture.monitor.bytecode import doing
 from stepscope.capture.monitor.frames import current_frames
-from stepscope.capture.monitor.stopwatch import BACKWARD, DATA, FORWARD, OPTIMIZER, PRECEDENCE
+from stepscope.capture.monitor.stopwatch import BACKWARD, DATA, FORWARD, OPTIMIZER, PHASE_WHEN_OPEN
 from stepscope.runfolder.steplog import OTHER, Name
 
 _FRAMEWORKS = {
@@ -59,9 +60,15 @@ class _Source(NamedTuple):
     phase_functions: frozenset[str] | None
 
 
+_Place = tuple[str, str, int, str | None, str | None]
+_Function = tuple[int, str, int, bool, str, str, str]
+"""`Stacks._read` names the parts."""
+
+
 class Stacks:
     def __init__(self) -> None:
         self._sources: dict[tuple[str, str], _Source] = {}
+        self._functions: dict[tuple[str, int, str], _Function] = {}
         self._own_packages: set[str] = set()
         try:
             self._folder = os.path.join(os.getcwd(), "")
@@ -80,31 +87,51 @@ class Stacks:
         return self._read(current_frames().get(thread))
 
     def _read(self, frame: FrameType | None) -> Sample | None:
+        """The training thread waits for this, so all that can be known of a function is worked out once."""
         if frame is None:
             return None
-        phases, chore = set(), False
-        place = call = plain_call = fallback = None
+        functions, phases, chore = self._functions, 0, False
+        place: _Place | None = None
+        fallback = call = plain_call = caller = None
+        innermost, wants_caller = frame, False
         for _ in range(_MOST_FRAMES):
             if frame is None:
                 break
-            role, module, package, phase, functions = self._source(frame)
             code = frame.f_code
-            if phase != OTHER and (functions is None or code.co_name in functions):
-                phases.add(phase)
-            if role >= _LIBRARY and not chore:
-                chore = _CHORE.fullmatch(code.co_name) is not None
-            if place is None and role != _OURS:
-                function = getattr(code, "co_qualname", code.co_name)
-                if role == _USERS or (role == _INSTALLED and package in self._own_packages):
-                    place = Name(function, self._short(code.co_filename), frame.f_lineno, call or plain_call)
+            known = functions.get((code.co_filename, code.co_firstlineno, code.co_name)) or self._learn(frame)
+            role, package, phase_bit, is_chore, function, file, dotted = known
+            phases, chore = phases | phase_bit, chore or is_chore
+            if (place is None or wants_caller) and role != _OURS:
+                own = role == _USERS or (role == _INSTALLED and package in self._own_packages)
+                if place is not None:
+                    if own and not place[0].startswith(f"{function}.<locals>.<"):
+                        caller, wants_caller = f"{function} ({file}:{frame.f_lineno})", False
+                    wants_caller &= own or role == _PYTHON  # through torch, it would only be the loop
+                elif own:
+                    native, wants_caller = doing(frame) if frame is innermost else None, True
+                    place = (function, file, frame.f_lineno, call or plain_call, native)
                 elif role == _PYTHON:
-                    plain_call = plain_call or f"{module}.{function}"
+                    plain_call = plain_call or dotted
                 else:
                     if fallback is None and package not in ("torch", "paddle"):
-                        fallback = Name(function, self._short(code.co_filename), frame.f_lineno, call or plain_call)
-                    call = call or f"{module}.{function}"
+                        fallback = (function, file, frame.f_lineno, call or plain_call, None)
+                    call = call or dotted
             frame = frame.f_back
-        return Sample(next((each for each in PRECEDENCE if each in phases), OTHER), place or fallback, chore)
+        found = place or fallback
+        return Sample(PHASE_WHEN_OPEN[phases], None if found is None else Name._make((*found, caller)), chore)
+
+    def _learn(self, frame: FrameType) -> _Function:
+        role, module, package, phase, functions = self._source(frame)
+        code = frame.f_code
+        shows_phase = phase != OTHER and (functions is None or code.co_name in functions)
+        chore = role >= _LIBRARY and _CHORE.fullmatch(code.co_name) is not None
+        name = getattr(code, "co_qualname", code.co_name)
+        known = role, package, shows_phase << phase, chore, name, self._short(code.co_filename), f"{module}.{name}"
+        if len(self._functions) >= _MOST_FILES:
+            self._functions.clear()
+        if code.co_filename != "<string>":  # many modules make code of that name
+            self._functions[code.co_filename, code.co_firstlineno, code.co_name] = known
+        return known
 
     def _source(self, frame: FrameType) -> _Source:
         module = frame.f_globals.get("__name__")

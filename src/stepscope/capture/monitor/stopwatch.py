@@ -8,15 +8,20 @@ from time import perf_counter_ns
 from stepscope.runfolder.steplog import OTHER, PHASES, UNKNOWN
 
 DATA, FORWARD, BACKWARD, OPTIMIZER = range(OTHER)
-PRECEDENCE = (DATA, BACKWARD, FORWARD, OPTIMIZER)
+_PRECEDENCE = (DATA, BACKWARD, FORWARD, OPTIMIZER)
 """Where phases nest, as in a trace: recomputation is backward, and an optimizer's closure is not the optimizer."""
 
 _PHASE_OF = {label: phase for phase, label in enumerate(PHASES[:OTHER])}
-_PHASE_WHEN_OPEN = [next((each for each in PRECEDENCE if mask >> each & 1), OTHER) for mask in range(1 << OTHER)]
-_MOST_MARKS = 256
+PHASE_WHEN_OPEN = [next((each for each in _PRECEDENCE if mask >> each & 1), OTHER) for mask in range(1 << OTHER)]
+_MOST_MARKS, _MOST_LONE = 256, 32
 
-Marks = list[tuple[str | None, int, int]]
-"""Each label, how often it ended, and for how long it was open. None stands for those that were too many."""
+HIT = 1 << 58
+"""Added to a lone mark's time each time that it ends, so that one addition keeps both figures."""
+
+Marks = dict[str | None, tuple[int, int]]
+"""By label, how often it ended, and for how long it was open. None stands for those that were too many."""
+
+Nested = tuple[list[int], Marks]
 
 
 class _Timer:
@@ -28,27 +33,51 @@ class _Timer:
 
 
 class Stopwatch:
-    """Marks with one label that nest or overlap are timed once. A mark that outlasts a step is split at its end."""
+    """Marks with one label that nest or overlap are timed once. A mark that outlasts a step is split at its end.
+
+    Most marks are lone: nothing else is open while they are. `Mark` times those itself, with the public attributes
+    here, since each further call costs microseconds once the step has emptied the processor's caches. Whatever begins
+    inside a lone mark first turns it into an ordinary one.
+    """
 
     def __init__(self) -> None:
         self.thread = get_ident()
-        self.phase = OTHER
-        self.phase_ns = [UNKNOWN] * len(PHASES)
+        self.free_for = self.thread
+        """The thread, while nothing is open."""
+        self.lone: str | None = None
+        self.lone_since = 0
+        self.lone_totals: dict[str, int] = {}
+        """Of this step, for the labels that may be lone. Each has been timed the ordinary way before."""
+        self.in_use = True
+        """Whether this step may hold more than lone marks."""
+        self._lone_labels: dict[str, int] = {}
+        self._open = 0
+        self._phase = OTHER
+        self._phase_ns = [UNKNOWN] * len(PHASES)
         """The last is not read. It saves a test at each change of phase."""
-        self._fresh = self.phase_ns.copy()
+        self._fresh = self._phase_ns.copy()
         self._depths = [0] * OTHER
         self._open_phases = self._since = 0
         self._timers: dict[str | None, _Timer] = {}
         """Those of this step's labels and the last one's."""
 
+    @property
+    def phase(self) -> int:
+        lone = self.lone
+        return self._phase if lone is None else _PHASE_OF.get(lone, OTHER)
+
+    def times(self, phase: int) -> bool:
+        return self._phase_ns[phase] != UNKNOWN
+
     def begin(self, label: str) -> bool:
         """Return whether it is timed. The training thread does not wait for what other threads mark."""
         if get_ident() != self.thread:
             return False
-        timer = self._timers.get(label) or self._new_timer(label)
-        timer.depth += 1
-        if timer.depth == 1:
-            timer.since = perf_counter_ns() if timer.phase == OTHER else self.enter(timer.phase)
+        self._occupy()
+        if len(self._lone_labels) < _MOST_LONE or label in _PHASE_OF:
+            self._lone_labels[label] = 0
+            self.lone_totals.setdefault(label, 0)
+        self._begin(label, perf_counter_ns())
         return True
 
     def end(self, label: str, any_thread: bool = False) -> None:
@@ -57,59 +86,106 @@ class Stopwatch:
             timer.hits += 1
             timer.depth -= 1
             if not timer.depth:
-                timer.time_ns += (perf_counter_ns() if timer.phase == OTHER else self.leave(timer.phase)) - timer.since
+                now = perf_counter_ns()
+                timer.time_ns += now - timer.since
+                self._leave(timer.phase, now)
 
-    def enter(self, phase: int) -> int:
-        """Return the time."""
-        now = perf_counter_ns()
-        self.phase_ns[self.phase] += now - self._since
-        if self._fresh[phase]:
-            self._fresh[phase] = self.phase_ns[phase] = 0
-        self._depths[phase] += 1
-        self._open_phases |= 1 << phase
-        self.phase, self._since = _PHASE_WHEN_OPEN[self._open_phases], now
-        return now
+    def enter(self, phase: int) -> None:
+        self._occupy()
+        self._enter(phase, perf_counter_ns())
 
-    def leave(self, phase: int) -> int:
-        now = perf_counter_ns()
-        self.phase_ns[self.phase] += now - self._since
-        if self._depths[phase] > 1:
-            self._depths[phase] -= 1
-        else:
-            self._depths[phase] = 0
-            self._open_phases &= ~(1 << phase)
-        self.phase, self._since = _PHASE_WHEN_OPEN[self._open_phases], now
-        return now
+    def leave(self, phase: int) -> None:
+        self._leave(phase, perf_counter_ns())
 
-    def lap(self, now: int) -> tuple[list[int], Marks]:
-        """The figures of the step that ends now."""
-        marks: Marks = []
+    def lap(self, now: int) -> tuple[dict[str, int], Nested | None]:
+        """The figures of the step that ends now, for `read_lap`."""
+        lone, self.lone_totals = self.lone_totals, self._lone_labels.copy()
+        if not self.in_use and self.lone is None:
+            return lone, None
+        self._occupy()
+        marks: Marks = {}
         for label, timer in self._timers.copy().items():
             if timer.depth:
                 timer.time_ns += now - timer.since
             elif not timer.hits:
                 del self._timers[label]
                 continue
-            marks.append((label, timer.hits, timer.time_ns))
+            marks[label] = timer.hits, timer.time_ns
             timer.hits = timer.time_ns = 0
-        times, self.phase_ns = self.phase_ns, self._fresh.copy()
-        times[self.phase] += now - self._since
-        return times[:OTHER], marks
+        times, self._phase_ns = self._phase_ns, self._fresh.copy()
+        times[self._phase] += now - self._since
+        if not self._open:
+            self.free_for, self.in_use = self.thread, False
+        return lone, (times[:OTHER], marks)
 
     def resume(self, now: int, thread: int) -> None:
-        """The next step begins."""
+        """The next step begins. This matters only if the thread is another, or the stopwatch is `in_use`."""
         if thread != self.thread:
-            self.thread, self.phase, self._open_phases, self._depths, self._timers = thread, OTHER, 0, [0] * OTHER, {}
-        self._since = now
+            self.thread = self.free_for = thread
+            self._open = self._open_phases = 0
+            self.lone, self._phase, self._depths, self._timers = None, OTHER, [0] * OTHER, {}
+        self._since = self.lone_since = now
         for timer in self._timers.copy().values():
             timer.since = now
 
     def leave_out(self, time_ns: int) -> None:
         """The profiler has just worked for this long inside a step."""
         self._since += time_ns
+        self.lone_since += time_ns
         for timer in self._timers.copy().values():
             timer.since += time_ns
+
+    def _occupy(self) -> None:
+        lone, self.lone, self.free_for, self.in_use = self.lone, None, 0, True
+        if lone is not None:
+            self._begin(lone, self.lone_since)
+
+    def _begin(self, label: str, now: int) -> None:
+        timer = self._timers.get(label) or self._new_timer(label)
+        timer.depth += 1
+        if timer.depth == 1:
+            timer.since = now
+            self._enter(timer.phase, now)
+
+    def _enter(self, phase: int, now: int) -> None:
+        self._open += 1
+        if phase != OTHER:
+            self._phase_ns[self._phase] += now - self._since
+            if self._fresh[phase]:
+                self._fresh[phase] = self._phase_ns[phase] = 0
+                self._lone_labels[PHASES[phase]] = 0
+            self._depths[phase] += 1
+            self._open_phases |= 1 << phase
+            self._phase, self._since = PHASE_WHEN_OPEN[self._open_phases], now
+
+    def _leave(self, phase: int, now: int) -> None:
+        if phase != OTHER:
+            if not self._depths[phase]:  # it was entered before the steps moved to this thread
+                return
+            self._phase_ns[self._phase] += now - self._since
+            self._depths[phase] -= 1
+            if not self._depths[phase]:
+                self._open_phases &= ~(1 << phase)
+            self._phase, self._since = PHASE_WHEN_OPEN[self._open_phases], now
+        self._open -= 1
+        if not self._open and self.lone is None:
+            self.free_for = self.thread
 
     def _new_timer(self, label: str) -> _Timer:
         key = label if len(self._timers) < _MOST_MARKS or label in _PHASE_OF else None
         return self._timers.setdefault(key, _Timer(_PHASE_OF.get(label, OTHER)))
+
+
+def read_lap(lone: dict[str, int], nested: Nested | None) -> Nested:
+    """The time in each phase and each mark. This need not run on the training thread."""
+    phases, marks = nested or ([UNKNOWN] * OTHER, {})
+    for label, total in lone.items():
+        figures = divmod(total, HIT)
+        if label in _PHASE_OF:
+            phase = _PHASE_OF[label]
+            phases[phase] = figures[1] if phases[phase] == UNKNOWN else phases[phase] + figures[1]
+        if label in marks:
+            marks[label] = marks[label][0] + figures[0], marks[label][1] + figures[1]
+        elif total:
+            marks[label] = figures
+    return phases, marks

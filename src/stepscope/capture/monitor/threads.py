@@ -8,12 +8,17 @@ import time
 from typing import TYPE_CHECKING
 
 from stepscope.capture.faults import log
-from stepscope.runfolder.steplog import OTHER, UNKNOWN
+from stepscope.capture.latch import Latch
+from stepscope.capture.monitor.stopwatch import BACKWARD
+from stepscope.runfolder.steplog import OTHER
 
 if TYPE_CHECKING:
     from stepscope.capture.monitor.monitor import Monitor
 
-_COLLECT_EVERY_S = 0.25
+_COLLECT_EVERY_S = 0.4
+_EARLY_S = 0.15
+"""A batch holds the GIL for a millisecond. A backward pass hardly needs it, so one is worth coming this early for."""
+
 _WRITE_EVERY_S = 0.5
 _WRITES_PER_S = 400
 """Of all ranks together, as long as each still writes every `_SLOWEST_WRITE_S`."""
@@ -25,7 +30,7 @@ _STOP_PATIENCE_S = 5
 class Threads:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._stopped, self._finished = threading.Event(), threading.Event()
+        self._stopped, self._finished = Latch(), Latch()
         self._sampler = threading.Thread(target=self._sample, name="stepscope-monitor", daemon=True)
         self._writer = threading.Thread(target=self._write, name="stepscope-steplog", daemon=True)
         self._warned = False
@@ -45,29 +50,34 @@ class Threads:
 
     def _sample(self) -> None:
         monitor, rate = self._monitor, self._monitor.options.sample_hz
-        jitter = random.Random()  # not the job's generator
+        jitter = random.Random().random  # not the job's generator
         last = time.perf_counter_ns()
         next_sample = next_collection = time.monotonic()
+        phase = OTHER
         try:
             while True:
                 now = time.monotonic()
-                if now >= next_collection:
+                if now >= next_collection - (_EARLY_S if phase == BACKWARD else 0):
                     monitor.journal.collect(monitor.device)
                     next_collection = now + _COLLECT_EVERY_S
                 if now >= next_sample:
                     # Uneven gaps, or steps of a steady length would be met at the same point each time.
-                    next_sample = now + jitter.uniform(0.5, 1.5) / rate if rate else float("inf")
+                    next_sample = now + (0.5 + jitter()) / rate if rate else float("inf")
                 # At the usual rates the journal needs no waking of its own.
                 due = next_sample if next_sample < now + _COLLECT_EVERY_S else next_collection
-                if self._stopped.wait(due - now):
+                if self._stopped.wait(max(due - now, 0)):
                     return
+                phase = OTHER
                 if due == next_sample:
-                    next_sample, last = 0, self._take_sample(last)
+                    next_sample, (last, phase) = 0, self._take_sample(last)
         except Exception as error:
             monitor.fail(error)
 
-    def _take_sample(self, last: int) -> int:
-        """It weighs all the time since the last, so a call that kept the GIL meanwhile gets its due."""
+    def _take_sample(self, last: int) -> tuple[int, int]:
+        """Return its time and phase.
+
+        It weighs all the time since the last, so a call that kept the GIL meanwhile gets its due.
+        """
         monitor = self._monitor
         current, serial, stopwatch = monitor.current, monitor.journal.serial, monitor.stopwatch
         phase = stopwatch.phase
@@ -75,10 +85,10 @@ class Threads:
         now = time.perf_counter_ns()
         if sample is not None and monitor.current is current:
             # Where marks or hooks time a phase, they say when it is.
-            if phase != OTHER or (sample.phase != OTHER and stopwatch.phase_ns[sample.phase] != UNKNOWN):
+            if phase != OTHER or (sample.phase != OTHER and stopwatch.times(sample.phase)):
                 sample = sample._replace(phase=phase)
             monitor.journal.samples.append((serial, sample, now - max(last, monitor.undisturbed_since)))
-        return now
+        return now, OTHER if sample is None else sample.phase
 
     def _write(self) -> None:
         while True:

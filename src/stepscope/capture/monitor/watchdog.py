@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from stepscope.capture.faults import log
+from stepscope.capture.latch import Latch
 from stepscope.capture.monitor import stall_evidence
 from stepscope.capture.monitor.gil_timer import GilTimer
 from stepscope.capture.monitor.stall_writer import StallWriter
 from stepscope.runfolder.stall_frames import is_idle, own_frame
 from stepscope.runfolder.stalls import FAILED, RECOVERED, STOPPED, Stall, parse_stacks
+from stepscope.runfolder.steplog import OTHER, PHASES
 
 if TYPE_CHECKING:
     from stepscope.capture.monitor.monitor import Monitor
@@ -26,6 +28,8 @@ _QUICK_S, _SLOW_S = 0.05, 1.0
 _LONGEST_RENEWAL_S = 300.0
 _SAMPLES, _MOVING_PLACES = 30, 5
 _STOP_PATIENCE_S, _CLEAN_UP_S = 2.0, 60.0
+_OWN_WORK = (b"/stepscope/capture/machine.py", b"/stepscope/capture/keeper.py")
+"""A stack with one of these is of a stall of the profiler's own, which is timed elsewhere."""
 
 
 @dataclass
@@ -49,7 +53,7 @@ class Watchdog:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._writer = StallWriter(monitor.folder)
-        self._stopping = threading.Event()
+        self._stopping = Latch()
         self._thread = threading.Thread(target=self._run, name="stepscope-watchdog", daemon=True)
         self._step: _Step | None = None
         self._records = self._groups = 0
@@ -95,7 +99,7 @@ class Watchdog:
         """Return how long to sleep."""
         monitor, timer = self._monitor, self._timer
         soonest_s = min(monitor.options.hang_seconds, self._before_timeout_s())
-        if timer.usable and not timer.is_open(monitor.thread_id) and not self._stopping.is_set():
+        if timer.usable and not timer.is_open(monitor.thread_id) and not self._stopping.is_set:
             timer.cancel()  # storage may stall, and our silence would pass for a stuck GIL
             try:
                 if (folder := monitor.folder()) is None:
@@ -157,6 +161,8 @@ class Watchdog:
         if fresh:
             stall.threads, stall.peer = stall_evidence.all_threads(thread_id), stall_evidence.peer_of(thread_id)
             stall.groups, stall.holds_gil = dict(stall_evidence.group_members()), False
+            phase = self._monitor.stopwatch.phase
+            stall.phase = None if phase == OTHER else PHASES[phase]
             stall.moving = len(set(step.places)) >= _MOVING_PLACES
         self._writer.put(self._records, stall, with_dumps=fresh)
         frame = own_frame(stall.stack)
@@ -177,7 +183,7 @@ class Watchdog:
     def _take_stuck_gil(self, now_s: float) -> bool:
         """Turn what the timer wrote into a record, now that the GIL is free."""
         due_s, stacks = now_s + self._timer.left_s, self._timer.take_stacks()
-        if not stacks or b"/stepscope/capture/machine.py" in stacks:  # the profiler's own stalls are timed elsewhere
+        if not stacks or any(file in stacks for file in _OWN_WORK):
             return False
         current = self._monitor.current
         if current is not None and current[1] / 1e9 < due_s:

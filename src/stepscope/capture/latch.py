@@ -1,0 +1,23 @@
+"""What the profiler's threads sleep on."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+
+
+class Latch:
+    """As `threading.Event`, for one waiter. That runs dozens of lines at each waking, and holds the GIL for them."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with contextlib.suppress(RuntimeError):  # it was set before
+            self._lock.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self.is_set or self._lock.acquire(True, seconds)
