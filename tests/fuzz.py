@@ -11,7 +11,8 @@ from pathlib import Path
 
 from stepscope import StepscopeError
 from stepscope.readers import chrome_json, pieces
-from stepscope.readers.chrome_native import Dialect, NativeParser
+from stepscope.readers.chrome_native import NativeParser
+from stepscope.readers.chrome_sql import Dialect
 from stepscope.trace.notices import HOLES
 from stepscope.trace.sql import connect
 
@@ -48,10 +49,10 @@ def damage(rng, text, spans):
 
 
 def read(connection, content, piece_bytes, *, slow=False):
-    saved = pieces.PIECE_BYTES, NativeParser._attempt
+    saved = pieces.PIECE_BYTES, NativeParser.attempt
     pieces.PIECE_BYTES = piece_bytes
     if slow:
-        NativeParser._attempt = lambda *_: None
+        NativeParser.attempt = lambda *_: None
     try:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "t").write_bytes(content)
@@ -59,7 +60,7 @@ def read(connection, content, piece_bytes, *, slow=False):
             rows = connection.execute(f"SELECT * EXCLUDE (id, rounded) FROM {parsed.events} ORDER BY id").fetchall()
             return rows, {notice.kind for notice in parsed.notices}
     finally:
-        pieces.PIECE_BYTES, NativeParser._attempt = saved
+        pieces.PIECE_BYTES, NativeParser.attempt = saved
 
 
 def check(connection, seed):
@@ -92,6 +93,9 @@ def is_json(text):
 
 
 if __name__ == "__main__":
+    from test_scanners import check_scanners
+    from test_skeletons import check_random_trace
+
     deadline, seed, faults = time.monotonic() + float(sys.argv[1]), int((*sys.argv, 0)[2]), 0
     first = seed
     with connect() as connection:
@@ -99,6 +103,8 @@ if __name__ == "__main__":
             faulthandler.dump_traceback_later(30, exit=True)
             try:
                 check(connection, seed)
+                check_random_trace(seed)
+                check_scanners(seed)
             except Exception as error:
                 faults += 1
                 print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)

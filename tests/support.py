@@ -26,6 +26,18 @@ def shared(name):
     return folder, pytest.mark.skipif(not folder.is_dir(), reason=f"needs the traces in ../shared/{name}")
 
 
+def needs_all_threads():
+    import torch
+
+    knows = "profile_all_threads" in torch._C._profiler._ExperimentalConfig.__init__.__doc__
+    return pytest.mark.skipif(not knows, reason=f"torch {torch.__version__} cannot record all threads")
+
+
+needs_hidden_frames = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="Python 3.10 keeps the frames of stepscope's hooks in a traceback"
+)
+
+
 def nsys_path():
     return os.pathsep.join([os.environ["PATH"], *map(str, TOOLS.glob("nsight/nsight-compute-*/host/target-linux-*"))])
 

@@ -1,5 +1,6 @@
 import gc
 import json
+import shutil
 import subprocess
 import sys
 
@@ -52,7 +53,7 @@ def test_tables_in_use_outlast_the_limit_and_go_with_their_run(tmp_path, cache, 
 def test_what_a_killed_reader_left_is_never_read_and_is_cleared(tmp_path, cache):
     path = trace(tmp_path, 1)
     dying = (
-        "import os, sys, stepscope.store.ingest as i; i._write = lambda *_: os.kill(os.getpid(), 9); import stepscope"
+        "import os, sys, stepscope.store.ingest as i; i.admit = lambda *_: os.kill(os.getpid(), 9); import stepscope"
     )
     assert subprocess.run([sys.executable, "-c", dying + "; stepscope.load(sys.argv[1])", path]).returncode == -9
     assert ".building-" in cache()[0]
@@ -86,3 +87,16 @@ def test_a_bad_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPSCOPE_CACHE_GB", "lots")
     with pytest.raises(stepscope.StepscopeError, match="STEPSCOPE_CACHE_GB must be a number"):
         stepscope.load(trace(tmp_path, 1))
+
+
+def test_a_full_disk_gets_one_line_that_names_the_folder_and_no_entry(tmp_path, cache):
+    (tmp_path / "cache").mkdir()
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=8k none "$STEPSCOPE_CACHE_DIR"'
+    if not shutil.which("unshare") or subprocess.run([*prefix, mount], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    script = f'{mount}; "$@"; echo $?; ls "$STEPSCOPE_CACHE_DIR"'
+    command = [*prefix, script, "sh", *STEPSCOPE, "report", trace(tmp_path, 1)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == ["2", "leases"] and result.stderr.count("\n") == 1
+    assert f"({tmp_path / 'cache'}: No space left on device)" in result.stderr

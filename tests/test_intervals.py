@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepscope.trace.intervals import Spans
+from stepscope.trace.intervals import Spans, listed
 from stepscope.trace.nesting import find_parents, self_times, sum_upwards
 
 intervals = st.lists(st.tuples(st.integers(-5, 40), st.integers(0, 15)).map(lambda p: (p[0], p[0] + p[1])), max_size=14)
@@ -30,6 +30,11 @@ def test_spans_behave_like_sets_of_ticks(a, b):
     assert set(times[spans(a).holds(times)]) == ticks(a)
     starts, ends = (np.array([pair[side] for pair in b], np.int64) for side in (0, 1))
     assert list(spans(a).within(starts, ends)) == [len(ticks(a) & ticks([pair])) for pair in b]
+
+
+@given(st.lists(st.integers(-5, 9)), st.lists(st.integers(-5, 9)))
+def test_listed_is_membership(values, among):
+    assert list(listed(np.array(values, np.int64), np.array(among, np.int64))) == [each in among for each in values]
 
 
 def test_a_gap_is_bridged_only_where_no_barrier_reaches_in():

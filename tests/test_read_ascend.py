@@ -27,11 +27,11 @@ class Loaded:
     def __init__(self, path):
         self.run = stepscope.load(path)
         self.report = json.loads(self.run.report().to_json())
-        self.connection = connect()
-        open_together(self.connection, self.run._dataset.captures)
 
     def rows(self, query):
-        return self.connection.execute(query).fetchall()
+        with connect() as connection:
+            open_together(connection, self.run._dataset.captures)
+            return connection.execute(query).fetchall()
 
     def device_us(self, *figures, rank=0):
         return [round(self.report["ranks"][rank]["device_time"][f"{figure}_ms"] * 1000, 3) for figure in figures]

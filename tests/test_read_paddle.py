@@ -296,7 +296,9 @@ def test_a_live_run_agrees_with_paddles_own_summary(tmp_path):
     printed = execute(sys.executable, "-c", LIVE, cwd=tmp_path).stdout
     rows = re.findall(r"^ *(\S.*?)  +(\d+) +([\d.]+) / ", printed, re.MULTILINE)
     theirs = {name: (int(calls), float(total) / 1000) for name, calls, total in rows}
-    assert sql(tmp_path / "live.json", HOST) == sql(tmp_path / "live.pb", HOST)
+    # The JSON's starts are rounded, by more the longer the run has taken.
+    for row, exact in zip(sql(tmp_path / "live.json", HOST), sql(tmp_path / "live.pb", HOST), strict=True):
+        assert row == pytest.approx(exact, abs=100)
 
     steps = report_of(tmp_path)["ranks"][0]["steps"]
     assert (len(steps), sum(step["duration_ms"] for step in steps)) == pytest.approx(

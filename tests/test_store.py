@@ -6,7 +6,7 @@ import pytest
 from support import ROOT, kernel, kinds, launch, op, report_of, sql, step, write
 
 import stepscope
-from stepscope.store import dataset
+from stepscope.store import filling
 from stepscope.trace.schema import TABLES
 
 EVENTS = [step(1, 0, 100), op("aten::mm", 1, 9), launch(1, 2), kernel("gemm", 10, 40, 1)]
@@ -27,8 +27,8 @@ def test_stored_tables_have_the_declared_columns(tmp_path, own_cache):
 
 
 def test_a_file_is_parsed_once_until_it_changes(tmp_path, own_cache, monkeypatch):
-    parsed, ingest = [], dataset.ingest
-    monkeypatch.setattr(dataset, "ingest", lambda path, *rest: parsed.append(path) or ingest(path, *rest))
+    parsed, ingest = [], filling.ingest
+    monkeypatch.setattr(filling, "ingest", lambda path, *rest: parsed.append(path) or ingest(path, *rest))
     path = write(tmp_path / "in" / "t.json", EVENTS)
 
     assert report_of(path) == report_of(path)
@@ -120,3 +120,12 @@ def test_traces_that_are_months_apart_are_not_windows_of_one_run_and_are_named_b
     warnings = report_of(tmp_path)["warnings"]
     assert [each["message"].partition(":")[0] for each in warnings[:2]] == ["may/t.json", "october/t.json"]
     assert warnings[2]["kind"] == "mixed_jobs"
+
+
+def test_a_file_of_a_traces_own_collectives_beside_it_is_left_out(tmp_path):
+    reduce = kernel("ncclKernel_AllReduce", 20, 30, 1)
+    write(tmp_path / "all.json", [step(1, 0, 100), launch(1, 5), reduce])
+    write(tmp_path / "nccl.json", [reduce])
+    assert "copy_left_out" in kinds(report_of(tmp_path))
+    write(tmp_path / "nccl.json", [reduce | {"ts": 520}])
+    assert "copy_left_out" not in kinds(report_of(tmp_path))

@@ -46,6 +46,8 @@ class Header:
     """In an export, the JSON of the process's manifest."""
     job_notices: list[Notice] = field(default_factory=list)
     """In an export, the notices that were of the whole input."""
+    subgroups: list[list[int]] | None = None
+    """The ranks of each process group that it is in, but for those of all ranks or of one. None if unknown."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class ReadCapture:
     header: Header
     queries: dict[str, str]
     """By table name, a query for its columns that are not derived. Any table or optional column may be left out."""
+    by_sort: bool = False
+    """Each host and device event also has `sort`: the id of one that differs only in its times and own numbers."""
 
 
 class Reader(abc.ABC):
@@ -96,6 +100,15 @@ def whole_or_none(value: object, limit: int = MAX_RANK) -> int | None:
         except (ValueError, OverflowError):
             return None
     return value if type(value) is int and 0 <= value <= limit else None
+
+
+def subgroups_among(groups: object, world_size: int | None) -> list[list[int]] | None:
+    """None unless `groups` lists the ranks of each."""
+    if not isinstance(groups, list) or not all(isinstance(ranks, list) for ranks in groups):
+        return None
+    if any(whole_or_none(rank) is None for ranks in groups for rank in ranks):
+        return None
+    return [ranks for ranks in groups if len(ranks) > 1 and len(ranks) != world_size]
 
 
 def text_or_none(value: object) -> str | None:

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
+import tempfile
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stepscope._errors import InputError
 from stepscope.readers import pieces
 from stepscope.readers.base import Advance
-from stepscope.readers.chrome_native import Dialect, NativeParser, counters_of
+from stepscope.readers.chrome_native import NativeParser, counters_of, sorts_beside
+from stepscope.readers.chrome_sql import Dialect, joined, sorted_by
 from stepscope.readers.limits import MAX_DEPTH, MAX_EVENT_BYTES, MAX_OUTSIDE_BYTES
 from stepscope.readers.repair import Mender, read_header
+from stepscope.readers.skeletons.parser import Rows, SkeletonParser
 from stepscope.readers.stream import TextStream, file_version
 from stepscope.trace.notices import Notice, counted, truncated
 from stepscope.trace.sql import Connection, cores, source
+
+T = TypeVar("T")
 
 _MAX_THREADS = 8
 _SAMPLE_BYTES = 1 << 18
@@ -31,11 +37,16 @@ class Parsed:
     notices: list[Notice] = field(default_factory=list)
     left_open: bool = False
     """A bare array ends after a whole event, without its bracket. The format allows that, so it has no notice."""
+    sorts: str | None = None
+    """If the dialect reads sorts of events, the table of its query's rows for those."""
+    scanned: list[str] = field(default_factory=list)
+    """Queries for the events that were read by their skeletons, and are in no part."""
 
     @property
     def events(self) -> str:
-        """The rows of the dialect's query, to select from."""
-        return f"read_parquet({source(self.parts)})"
+        """The rows of the dialect's query for each event, to select from."""
+        parts = f"read_parquet({source(self.parts)})"
+        return joined([f"FROM {parts}", *self.scanned], self.sorts) if self.sorts else parts
 
     @property
     def counters(self) -> str:
@@ -71,6 +82,25 @@ def _sample(path: Path, *version: int) -> Sample | None:
 
 
 def parse(path: Path, dialect: Dialect, connection: Connection, scratch: Path, advance: Advance) -> Parsed:
+    """Each piece is read by its skeletons if it can be, or else by DuckDB, if need be after repair."""
+    skeletons = SkeletonParser(dialect, connection, scratch) if dialect.varying else None
+    parsed = _parse(path, dialect, connection, scratch, advance, skeletons)
+    # DuckDB refuses a little that Python takes, such as a repeated key, and only pieces can be repaired.
+    if parsed is None and skeletons:
+        skeletons.discard()
+        parsed = _parse(path, dialect, connection, Path(tempfile.mkdtemp(dir=scratch)), lambda size: None, None)
+    assert parsed is not None
+    return parsed
+
+
+def _parse(
+    path: Path,
+    dialect: Dialect,
+    connection: Connection,
+    scratch: Path,
+    advance: Advance,
+    skeletons: SkeletonParser | None,
+) -> Parsed | None:
     stream = TextStream(path, advance)
     blocks = stream.blocks()
     found = pieces.find_array(blocks)
@@ -81,16 +111,26 @@ def parse(path: Path, dialect: Dialect, connection: Connection, scratch: Path, a
     parsed = Parsed()
     mender = Mender()
     threads = min(cores(), _MAX_THREADS)
+
+    def attempt(number: int, piece: pieces.Piece) -> Path | Rows | None:
+        if piece.events_end is None:
+            return None
+        rows = skeletons.attempt(number, piece.text, piece.events_end) if skeletons else None
+        return rows or native.attempt(number, piece.text, piece.events_end)
+
     with ThreadPoolExecutor(threads) as pool:
-        work = native.ahead(pieces.cut(itertools.chain([begun], blocks), pieces.PIECE_BYTES), pool, threads)
-        for number, piece, attempt in work:
-            part = attempt.result()
+        cut = pieces.cut(itertools.chain([begun], blocks), pieces.PIECE_BYTES)
+        started = ((number, piece, pool.submit(attempt, number, piece)) for number, piece in enumerate(cut))
+        for number, piece, outcome in _ahead(started, threads + 1):
+            part = outcome.result()
             if mender.closed:
                 mender.rest += piece.text
                 if len(mender.rest) > MAX_OUTSIDE_BYTES:
                     break
-            elif part is not None and not mender.rest:
+            elif isinstance(part, Path) and not mender.rest:
                 parsed.parts.append(part)
+            elif skeletons and isinstance(part, dict) and not mender.rest:
+                skeletons.keep(part)
             else:
                 events = mender.mend(native.renamed(piece.text), last=piece.last)
                 if not mender.closed and len(mender.rest) > MAX_EVENT_BYTES:
@@ -99,11 +139,29 @@ def parse(path: Path, dialect: Dialect, connection: Connection, scratch: Path, a
                     parsed.parts.append(native.parse(number, events))
     if not parsed.parts:
         parsed.parts.append(native.parse(0, b""))
+    if dialect.varying:
+        parsed.sorts = "chrome_sorts"
+        sorts = [sorts_beside(part) for part in parsed.parts]
+        parsed.scanned, samples, tally = skeletons.finish() if skeletons else ([], [], {})
+        if samples:
+            if (of_samples := native.sorts(samples, tally)) is None:
+                return None
+            sorts.append(of_samples)
+        connection.execute(f"CREATE OR REPLACE TABLE {parsed.sorts} AS {sorted_by(dialect, sorts)}")
     parsed.header, header_repaired, trailing = read_header(before, mender.rest if mender.closed else b"")
     bare = before.lstrip().startswith(b"[")
     parsed.left_open = bare and not mender.closed and not mender.rest
     parsed.notices = list(_notices(mender, stream.damage, bare, header_repaired, trailing or stream.trailing))
     return parsed
+
+
+def _ahead(items: Iterator[T], lead: int) -> Iterator[T]:
+    """Yield each once `lead` later ones have been taken."""
+    taken = deque(itertools.islice(items, lead))
+    for item in items:
+        taken.append(item)
+        yield taken.popleft()
+    yield from taken
 
 
 def _notices(mender: Mender, damage: str | None, bare: bool, header_repaired: bool, trailing: bool) -> Iterator[Notice]:

@@ -1,50 +1,36 @@
-"""The fast path: DuckDB parses a piece of a Chrome trace, and a dialect's query sorts its events."""
+"""DuckDB parses a piece of a Chrome trace into Parquet."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-import duckdb
+import numpy as np
 
-from stepscope.readers import pieces
+from stepscope.readers.chrome_sql import (
+    AS_DOUBLES,
+    AS_TEXT,
+    COUNTERS,
+    EXACT_BELOW_US,
+    SCRATCH,
+    Dialect,
+    Times,
+    events_in,
+    members_of,
+    rows_of,
+    sorts_from_samples,
+    sorts_of,
+)
 from stepscope.readers.limits import nests_too_deep
+from stepscope.trace.intervals import Ints
 from stepscope.trace.sql import Connection, fetch_row, literal, literals, source
 
-# The native parser reads decimals as doubles, which hold nanoseconds only below 2**43 microseconds.
-# Larger times with a fraction are put in quotes first.
-_EXACT_BELOW_US = 2**43
 _BARE_TIME = re.compile(rb'"ts"\s*:\s*(-?[0-9]+\.[0-9]+(?:[eE][-+]?[0-9]+)?)')
-
-_COUNTER = re.compile(rb'"C"')
-_COUNTERS = """SELECT (id >> 32 << 32) + row_number() OVER (ORDER BY id, place) AS id, pid AS process, time_ns, rounded,
-        value, try_cast(args->>'rank' AS BIGINT) AS rank,
-        concat_ws('.', concat_ws(' ', name, link_id), CASE WHEN count(*) OVER (PARTITION BY id) > 1
-            OR key NOT IN (name, 'value') THEN key END) AS name
-    FROM (SELECT *, try_cast(texts[place] AS DOUBLE) AS value, keys[place] AS key
-          FROM (SELECT *, json_keys(args) AS keys, json_extract_string(args, '$.*') AS texts,
-                    unnest(range(1, len(json_keys(args)) + 1)) AS place FROM {events}))
-    WHERE isfinite(value) AND key != 'rank'"""
-
-
-@dataclass(frozen=True)
-class Dialect:
-    args: tuple[str, ...]
-    """The members of `args` to read."""
-    renamed: dict[str, str]
-    """Keys to rename first, since DuckDB cannot hold two that differ only in case."""
-    skipped: tuple[str, ...]
-    """Values of `ph` to drop before any work is spent on them."""
-    query: str
-    """Reads `{events}`: id, ph, cat, name, pid, tid, link_id, time_ns, duration_ns, args. Passes on `rounded`.
-
-    `link_id` is the id of a flow or of an asynchronous range. Counters never reach the query.
-    """
+_USUAL_EVENT_BYTES = 1 << 20
+_ENOUGH_WHOLE_TIMES = 1000
+"""A large double can hide a small fraction. This many whole ones show that the file writes none."""
 
 
 class NativeParser:
@@ -53,25 +39,25 @@ class NativeParser:
         self._connection = connection
         self._scratch = scratch
         self._quote_times = False
+        self._times = AS_DOUBLES if dialect.varying else AS_TEXT
 
-    def ahead(
-        self, cut: Iterator[pieces.Piece], pool: ThreadPoolExecutor, lead: int
-    ) -> Iterator[tuple[int, pieces.Piece, Future[Path | None]]]:
-        """Yield the pieces in order, with up to `lead` later ones already being parsed."""
-        started: deque[tuple[int, pieces.Piece, Future[Path | None]]] = deque()
-        for number, piece in enumerate(cut):
-            started.append((number, piece, pool.submit(self._attempt, number, piece)))
-            if len(started) > lead:
-                yield started.popleft()
-        yield from started
+    def attempt(self, number: int, text: bytes, end: int) -> Path | None:
+        """As `parse`, or None if the text is not valid."""
+        if not nests_too_deep(text):
+            with _unless_refused():
+                return self.parse(number, text, end)
+        return None
 
-    def _attempt(self, number: int, piece: pieces.Piece) -> Path | None:
-        if piece.events_end is None or nests_too_deep(piece.text):
-            return None
-        try:
-            return self.parse(number, piece.text, piece.events_end)
-        except (duckdb.InvalidInputException, duckdb.ConversionException, UnicodeDecodeError):
-            return None  # the last of these is DuckDB quoting a bad byte in its message
+    def sorts(self, samples: list[bytes], tally: dict[str, Ints]) -> Path | None:
+        """Parse one event of each sort. `tally` has their `id` and `count`. None if one is not valid."""
+        array, part, events = self._scratch / "samples.json", self._scratch / "samples.parquet", b",".join(samples)
+        self._write(array, events, np.frombuffer(events, np.uint8))
+        rows = self._events_in(array, 0, AS_DOUBLES, max(map(len, samples)) * 2 + _USUAL_EVENT_BYTES)
+        with _unless_refused(), self._connection.cursor() as cursor:
+            cursor.register("tally", tally | {"place": np.arange(len(samples)) + 1})
+            cursor.execute(f"COPY ({sorts_from_samples(self._dialect, rows, 'tally')}) TO {literal(part)} ({SCRATCH})")
+            return part
+        return None
 
     def renamed(self, text: bytes) -> bytes:
         colons = (b":", b" :") if b'" :' in text[:4096] else (b":",)
@@ -80,69 +66,104 @@ class NativeParser:
         return text
 
     def parse(self, number: int, text: bytes, end: int | None = None) -> Path:
-        """Parse `text[:end]`: events separated by commas."""
-        tail = 0 if end is None else len(text) - end
-        text = self.renamed(text)
+        """Parse `text[:end]`: events separated by commas. Without `end`, they have been repaired."""
+        events = text if end is None else memoryview(text)[:end]
+        if end is not None and self._times is AS_DOUBLES:
+            part, exact = self._convert(number, events, AS_DOUBLES, _USUAL_EVENT_BYTES)
+            if exact:
+                return part
+            self._times = AS_TEXT
         quoted = self._quote_times
-        if quoted:
-            text = _quote_times(text)
-        part, rounded = self._convert(number, memoryview(text)[: len(text) - tail])
-        if rounded and not quoted:
+        largest = len(events) * 2 + 1024 if end is None else _USUAL_EVENT_BYTES
+        part, exact = self._convert(number, _quote_times(events) if quoted else events, AS_TEXT, largest)
+        if not exact and not quoted:
             self._quote_times = True
-            text = _quote_times(text)
-            part, _ = self._convert(number, memoryview(text)[: len(text) - tail])
+            part, _ = self._convert(number, _quote_times(events), AS_TEXT, largest)
         return part
 
-    def _convert(self, number: int, events: memoryview) -> tuple[Path, bool]:
+    def _convert(self, number: int, events: bytes | memoryview, times: Times, largest: int) -> tuple[Path, bool]:
+        """Also return whether its times are exact."""
         array, part = self._scratch / f"piece{number}.json", self._scratch / f"piece{number}.parquet"
-        with array.open("wb") as file:
-            file.writelines((b"[", events, b"]"))
-        members = ", ".join(f'"{name}" VARCHAR' for name in self._dialect.args)
-        kept = f"ph IS NULL OR ph NOT IN {literals([*self._dialect.skipped, 'C'])}"
-        outputs = {part: self._dialect.query.replace("{events}", _events(array, number, f"STRUCT({members})", kept))}
-        if _COUNTER.search(events):  # their args have any keys, so they take a pass of their own
-            outputs[counters_of(part)] = _COUNTERS.replace("{events}", _events(array, number, "JSON", "ph = 'C'"))
-        rounded = False
+        dialect, codes = self._dialect, np.frombuffer(events, np.uint8)
+        self._write(array, events, codes)
+        rows = self._events_in(array, number, times, largest)
         try:
             with self._connection.cursor() as cursor:
-                for output, query in outputs.items():
-                    cursor.execute(f"COPY ({query}) TO {literal(output)} (FORMAT parquet)")
-                    query = f"SELECT count(*) > 0 FROM read_parquet({source([output])}) WHERE rounded"
-                    rounded |= fetch_row(cursor, query)[0]
+                exact = (
+                    _as_sorts(cursor, dialect, rows, times, part)
+                    if dialect.varying
+                    else _as_rows(cursor, dialect.query, rows, part)
+                )
+                if len(_find(codes, b'"C"', 1)):  # their args have any keys, so they take a pass of their own
+                    counters = events_in(array, number, "JSON", "ph = 'C'", AS_TEXT, largest)
+                    exact &= _as_rows(cursor, COUNTERS, counters, counters_of(part))
         finally:
             array.unlink()
-        return part, rounded
+        return part, exact
+
+    def _events_in(self, array: Path, number: int, times: Times, largest: int) -> str:
+        members = ", ".join(f'"{name}" VARCHAR' for name in members_of(self._dialect))
+        kept = f"ph IS NULL OR ph NOT IN {literals([*self._dialect.skipped, 'C'])}"
+        return events_in(array, number, f"STRUCT({members})", kept, times, largest)
+
+    def _write(self, array: Path, events: bytes | memoryview, codes: np.ndarray) -> None:
+        """With the keys renamed on the way: each differs from its new name in one letter."""
+        changes = []
+        for old, new in self._dialect.renamed.items():
+            place = next(index for index, pair in enumerate(zip(old, new, strict=True)) if pair[0] != pair[1])
+            found = _find(codes, f'"{old}"'.encode(), 1)
+            found = found[found + len(old) + 3 < len(codes)]
+            after, further = (codes[found + len(old) + 2 + skip] for skip in (0, 1))
+            found = found[(after == ord(":")) | ((after == ord(" ")) & (further == ord(":")))]
+            changes += [(at + 1 + place, new[place].encode()) for at in found.tolist()]
+        with array.open("wb", buffering=1 << 16) as file:
+            file.write(b"[")
+            done, view = 0, memoryview(events)
+            for at, letter in sorted(changes):
+                file.writelines((view[done:at], letter))
+                done = at + 1
+            file.writelines((view[done:], b"]"))
+
+
+def _unless_refused() -> contextlib.suppress:
+    import duckdb
+
+    # The last of these is DuckDB quoting a bad byte in its message.
+    return contextlib.suppress(duckdb.InvalidInputException, duckdb.ConversionException, UnicodeDecodeError)
 
 
 def counters_of(part: Path) -> Path:
     return part.with_suffix(".counters.parquet")
 
 
-def _events(array: Path, number: int, args_type: str, condition: str) -> str:
-    names = ("ph", "cat", "name", "pid", "tid", "ts", "dur", "id", "id2")
-    columns = ", ".join(f"{name}: 'VARCHAR'" for name in names)
-    return f"""(
-        SELECT ({number}::BIGINT << 32) + row_number() OVER () AS id, coalesce(id, id2) AS link_id, * EXCLUDE (id, id2),
-            {_nanoseconds("ts", 4e15)} AS time_ns, {_nanoseconds("dur", 1e15)} AS duration_ns,
-            ts_double >= {_EXACT_BELOW_US} AND contains(ts, '.') AS rounded
-        FROM (SELECT *, try_cast(ts AS DOUBLE) AS ts_double, try_cast(dur AS DOUBLE) AS dur_double
-        FROM read_json({source([array])}, format = 'array', compression = 'uncompressed',
-            maximum_object_size = {array.stat().st_size + 1024}, columns = {{{columns}, args: {literal(args_type)}}})
-        WHERE {condition}))"""
+def sorts_beside(part: Path) -> Path:
+    return part.with_suffix(".sorts.parquet")
 
 
-def _quote_times(text: bytes) -> bytes:
+def _as_rows(cursor: Connection, query: str, events: str, part: Path) -> bool:
+    cursor.execute(f"COPY ({query.replace('{events}', events)}) TO {literal(part)} (FORMAT parquet)")
+    return not fetch_row(cursor, f"SELECT count(*) FROM read_parquet({source([part])}) WHERE rounded")[0]
+
+
+def _as_sorts(cursor: Connection, dialect: Dialect, events: str, times: Times, part: Path) -> bool:
+    cursor.execute(f"CREATE TEMPORARY TABLE grouped AS {sorts_of(dialect, events)}")
+    cursor.execute(f"COPY (SELECT * EXCLUDE (members) FROM grouped) TO {literal(sorts_beside(part))} (FORMAT parquet)")
+    cursor.execute(f"COPY ({rows_of('grouped')}) TO {literal(part)} ({SCRATCH})")
+    query = "SELECT bool_or(rounded), max(abs(time_ns)), sum(count) FROM grouped"
+    rounded, latest_ns, count = fetch_row(cursor, query)
+    hidden = times is AS_DOUBLES and (latest_ns or 0) >= 1000 * EXACT_BELOW_US and count < _ENOUGH_WHOLE_TIMES
+    return not (rounded or hidden)
+
+
+def _find(codes: np.ndarray, word: bytes, rare: int) -> Ints:
+    """Where `word` begins. NumPy looks for its byte at `rare` many times faster than `bytes.find`, without the GIL."""
+    found = np.flatnonzero(codes[rare : max(len(codes) - len(word) + rare + 1, 0)] == word[rare])
+    for offset, code in enumerate(word):
+        found = found[codes[found + offset] == code]
+    return found
+
+
+def _quote_times(text: bytes | memoryview) -> bytes:
     parts = _BARE_TIME.split(text)
     parts[1::2] = [b'"ts":"%s"' % time for time in parts[1::2]]
     return b"".join(parts)
-
-
-def _nanoseconds(column: str, limit: float) -> str:
-    """SQL for microseconds as exact nanoseconds. NULL past `limit`, where sums would overflow."""
-    us = f"{column}_double"
-    whole = f"try_cast(split_part({column}, '.', 1) AS BIGINT)"
-    fraction = f"round(try_cast('0.' || split_part({column}, '.', 2) || '0' AS DOUBLE) * 1000)::BIGINT"
-    return f"""CASE WHEN {us} IS NULL OR NOT abs({us}) < {limit} THEN NULL
-        WHEN {us} < {_EXACT_BELOW_US} OR contains({column}, 'e') OR contains({column}, 'E')
-            THEN floor({us})::BIGINT * 1000 + round(({us} - floor({us})) * 1000)::BIGINT
-        ELSE {whole} * 1000 + {fraction} END"""

@@ -11,15 +11,15 @@ _DEVICES = "GPU|NPU|TPU|XPU|HPU|MTIA"
 _DEVICE_NAME = rf"/device:|Ascend Hardware|\b({_DEVICES})\b|(?i)^({_DEVICES})[ :]*\d*$"
 
 
-def resolve(connection: Connection, events: str, scratch: Path) -> str:
-    """Return the rows of the Kineto dialect with each pair as one range.
+def resolve(connection: Connection, events: str, sorts: str, scratch: Path) -> str:
+    """Return the rows of the Kineto dialect with each pair as one range; `events` itself if that changes nothing.
 
     An end with no beginning has kind `end`. A beginning with no end is unfinished, and lasts as long as the trace.
     """
     pairs, unsorted, steps = fetch_row(
         connection,
         f"""SELECT count(edge), count(*) FILTER (NOT sorted), count(*) FILTER (NOT sorted AND kind = 'step')
-        FROM {events}""",
+        FROM {sorts}""",
     )
     if pairs:
         ends = scratch / "ends.parquet"

@@ -14,6 +14,7 @@ from stepscope.readers.base import (
     ReadCapture,
     Reader,
     names_of_devices,
+    subgroups_among,
     text_or_none,
     whole_or_none,
 )
@@ -36,8 +37,13 @@ class KinetoReader(Reader):
 
     def read(self, path: Path, connection: Connection, scratch: Path, advance: Advance) -> Iterator[ReadCapture]:
         parsed = chrome_json.parse(path, KINETO, connection, scratch, advance)
-        ranges = chrome_ranges.resolve(connection, parsed.events, scratch)
+        assert parsed.sorts is not None
+        ranges = chrome_ranges.resolve(connection, parsed.events, parsed.sorts, scratch)
         connection.execute(f"CREATE OR REPLACE VIEW kineto AS FROM {ranges}")
+        # For questions that no single event's time bears on.
+        as_read = ranges == parsed.events
+        tally = parsed.sorts if as_read else "(SELECT *, 1 AS count FROM kineto)"
+        connection.execute(f"CREATE OR REPLACE VIEW kineto_sorts AS FROM {tally}")
         base_ns = whole_or_none(parsed.header.get("baseTimeNanoseconds"), _MAX_BASE_NS) or 0
         ranks, unowned = _split_ranks(connection)
         for rank, condition in ranks.items():
@@ -45,13 +51,14 @@ class KinetoReader(Reader):
             header = _header(parsed.header)
             if rank is not None:
                 header.rank = rank
-            header.uses_device, categorised, notices = _survey(connection, events)
+            header.uses_device, categorised, notices = _survey(connection, f"(FROM kineto_sorts WHERE {condition})")
             header.format = "kineto" if categorised or "schemaVersion" in parsed.header else "chrome"
             header.notices = parsed.notices + unowned + notices + unlisted_notices(parsed.header)
             queries = _queries(events, f"(FROM {parsed.counters} WHERE {condition})", base_ns)
+            by_sort = as_read and all(each.kind != "erased_names" for each in notices)
             # A merged file has the top level of only one of its ranks.
             tensors = read_tensors(parsed.header, connection, scratch) if len(ranks) == 1 else {}
-            yield ReadCapture(header, queries | tensors)
+            yield ReadCapture(header, queries | tensors, by_sort)
 
 
 def _queries(events: str, counters: str, base_ns: int) -> dict[str, str]:
@@ -81,8 +88,8 @@ def _split_ranks(connection: Connection) -> tuple[dict[int | None, str], list[No
     ranges, ranked, torchs, shared = fetch_row(
         connection,
         f"""SELECT sum(ranges), sum(ranked), bool_or(torchs), bool_or(shared) FROM (
-            SELECT count(*) AS ranges, count(rank) AS ranked, bool_or(sorted) AS torchs, min(rank) < max(rank) AS shared
-            FROM kineto WHERE {_IS_RANGE} GROUP BY process)""",
+            SELECT sum(count) AS ranges, sum(count * (rank IS NOT NULL)::INT) AS ranked, bool_or(sorted) AS torchs,
+                min(rank) < max(rank) AS shared FROM kineto_sorts WHERE {_IS_RANGE} GROUP BY process)""",
     )
     # In another tool's trace, a rank that varies within a process is just an argument.
     in_args = bool(ranges and ranked * 2 > ranges and (torchs or not shared))
@@ -91,7 +98,7 @@ def _split_ranks(connection: Connection) -> tuple[dict[int | None, str], list[No
     rows = connection.execute(
         f"""SELECT owner, coalesce(list(process) FILTER (sole AND NOT contains(process, chr(0))), [])
         FROM (SELECT *, count(*) OVER (PARTITION BY process) = 1 AS sole
-              FROM (SELECT DISTINCT process, {owner} AS owner FROM kineto) WHERE owner BETWEEN 0 AND {MAX_RANK})
+              FROM (SELECT DISTINCT process, {owner} AS owner FROM kineto_sorts) WHERE owner BETWEEN 0 AND {MAX_RANK})
         GROUP BY owner ORDER BY owner"""
     ).fetchall()
     conditions: dict[int | None, str] = {}
@@ -117,7 +124,10 @@ def _split_ranks(connection: Connection) -> tuple[dict[int | None, str], list[No
 def _header(document: dict[str, Any]) -> Header:
     distributed = document.get("distributedInfo")
     distributed = distributed if isinstance(distributed, dict) else {}
+    groups = distributed.get("pg_config")
+    listed = [isinstance(each, dict) and each.get("ranks") for each in groups] if isinstance(groups, list) else None
     return Header(
+        subgroups=subgroups_among(listed or None, whole_or_none(distributed.get("world_size"))),
         rank=whole_or_none(distributed.get("rank")),
         world_size=whole_or_none(distributed.get("world_size")),
         host=text_or_none(document.get("host_name")),
@@ -129,8 +139,8 @@ def _survey(connection: Connection, events: str) -> tuple[bool, bool, list[Notic
     uses_device, categorised, erased, invalid, strays, unread, categories = fetch_row(
         connection,
         f"""SELECT bool_or(uses_device OR kind = 'unread' AND NOT starts_with(coalesce(category, ''), 'type ')),
-            bool_or(sorted AND kind NOT IN ('invalid', 'end') AND {_IS_RANGE}), count(*) FILTER (erased),
-            count(*) FILTER (kind = 'invalid'), count(*) FILTER (kind = 'end'), count(*) FILTER (kind = 'unread'),
+            bool_or(sorted AND kind NOT IN ('invalid', 'end') AND {_IS_RANGE}), sum(count) FILTER (erased),
+            sum(count) FILTER (kind = 'invalid'), sum(count) FILTER (kind = 'end'), sum(count) FILTER (kind = 'unread'),
             list(DISTINCT coalesce(category, 'no category')) FILTER (kind = 'unread')
         FROM {events}""",
     )

@@ -8,7 +8,7 @@ range that no category explains. `edge` is the `ph` of half a pair.
 from __future__ import annotations
 
 from stepscope.readers import labels
-from stepscope.readers.chrome_native import Dialect
+from stepscope.readers.chrome_sql import Dialect
 from stepscope.trace.sql import literals, lookup
 
 METADATA = ("process_name", "process_labels", "thread_name")
@@ -45,18 +45,22 @@ _TEXT = {
 
 _NUMBERS = {
     "rank": "rank",
-    "correlation_id": "correlation",
-    "sequence_number": "Sequence number",
-    "group_sequence": "Seq",
     "elements_in": "In msg nelems",
     "elements_out": "Out msg nelems",
-    "allocated_bytes": "Total Allocated",
-    "reserved_bytes": "Total Reserved",
+}
+
+_VARYING = {
+    "correlation_id": ("correlation", "BIGINT"),
+    "sequence_number": ("Sequence number", "BIGINT"),
+    "group_sequence": ("Seq", "BIGINT"),
+    "address": ("Addr", "UBIGINT"),
+    "allocated_bytes": ("Total Allocated", "BIGINT"),
+    "reserved_bytes": ("Total Reserved", "BIGINT"),
 }
 
 _OTHER_ARGS = (
     *("finished", "Fwd thread id", "device", "stream", "name", "labels", "step_num"),
-    *("Addr", "Device Type", "Device Id", "Bytes", "size"),
+    *("Device Type", "Device Id", "Bytes", "size"),
 )
 
 _OWN_STEP = """try_cast(args."step_num" AS UINTEGER)"""  # JAX and TensorFlow
@@ -86,7 +90,7 @@ WITH categorised AS (
         ELSE coalesce({labels.SPECIAL_KIND}, family, 'mark') END AS kind
     FROM categorised
 )
-SELECT id, kind, rounded, time_ns, duration_ns, pid AS process,
+SELECT id, count, kind, rounded, time_ns, duration_ns, pid AS process,
     CASE WHEN ph IN ('b', 'e', 'n') THEN concat_ws(' ', 'async', cat, link_id) ELSE tid END AS thread,
     CASE WHEN ph IN ('B', 'E', 'b', 'e') AND kind != 'invalid' THEN ph END AS edge,
     CASE WHEN ph IN ('B', 'E', 'b', 'e') AND name != '' THEN hash(name) END AS edge_name,
@@ -103,7 +107,6 @@ SELECT id, kind, rounded, time_ns, duration_ns, pid AS process,
     CASE WHEN kind != 'memory' THEN coalesce(args."device", pid)
         WHEN args."Device Type" = '0' THEN 'cpu' ELSE args."Device Id" END AS device,
     coalesce(args."stream", replace(tid, 'stream ', '')) AS stream,
-    try_cast(args."Addr" AS UBIGINT) AS address,
     CASE WHEN name = '[OutOfMemory]' THEN 0 ELSE try_cast(coalesce(args."Bytes", args."size") AS BIGINT) END AS bytes,
     CASE WHEN name = '[OutOfMemory]' THEN try_cast(args."Bytes" AS BIGINT) END AS refused_bytes,
     {", ".join(f'args."{key}" AS "{column}"' for column, key in _TEXT.items())},
@@ -116,4 +119,5 @@ KINETO = Dialect(
     renamed={"Input dims": "Input Dims", "bytes": "Bytes"},
     skipped=("s", "t", "f"),  # flows: correlation ids and sequence numbers say the same, and are complete
     query=_QUERY,
+    varying=_VARYING,
 )

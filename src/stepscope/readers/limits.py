@@ -26,5 +26,5 @@ def nests_too_deep(text: bytes) -> bool:
         return False
     plain = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_BRACKET.replace(b'"', b""))
     steps = np.frombuffer(plain.translate(_STEPS), np.int8)
-    inside = np.logical_xor.accumulate(steps == 0)
+    inside = np.bitwise_xor.accumulate((steps == 0).view(np.uint8))  # NumPy 1.24 gets this wrong for booleans
     return bool(np.where(inside, 0, steps).cumsum(dtype=np.int32).max() > MAX_DEPTH)

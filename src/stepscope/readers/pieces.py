@@ -64,12 +64,21 @@ def cut(blocks: Iterator[bytes], piece_bytes: int) -> Iterator[Piece]:
             held.append(block[offset : offset + piece_bytes])
             size += len(held[-1])
             if size >= piece_bytes:
-                piece, rest = _split(b"".join(held))
+                piece, rest = _join(held)
                 yield piece
                 held, size = [rest], len(rest)
     piece, rest = _split(b"".join(held))
     yield piece
     yield Piece(rest, None, last=True)
+
+
+def _join(blocks: list[bytes]) -> tuple[Piece, bytes]:
+    """A cut within the last block spares a copy of the others."""
+    last, rest = _split(blocks[-1])
+    if last.events_end is None:
+        return _split(b"".join(blocks))
+    text = b"".join([*blocks[:-1], last.text])
+    return Piece(text, len(text) - len(last.text) + last.events_end), rest
 
 
 def _split(text: bytes) -> tuple[Piece, bytes]:

@@ -14,16 +14,16 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from stepscope._errors import UsageError
-from stepscope._version import __version__
+from stepscope.executor.identity import TABLE_MAKERS, code_identity
 from stepscope.store.leases import Lease, leased_names, turn
 
 _DEFAULT_GB = 10
 _UNLOCKED_GRACE_S = 24 * 3600
-_ENTRY_NAME = re.compile(r"(tables-[0-9a-f]{32})(\.building-\w+|\.removed-\w+)?")
+_ENTRY_NAME = re.compile(r"(tables-[0-9a-f]{32})(\.building-([0-9a-f]+)\w*|\.removed-\w+)?")
 
 
 class Cache:
@@ -31,42 +31,57 @@ class Cache:
 
     def __init__(self) -> None:
         self.folder = _usable_folder()
+        self.token = os.urandom(8).hex()
+        """In the names of the folders that are being built under this hold, by any process."""
         self._max_bytes = _max_bytes()
         self._lease = Lease(self.folder)
-        self._grown = False
         self._release: weakref.finalize[..., Cache] = weakref.finalize(self, self._lease.release)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy in a worker only reads, under the hold of the original."""
+        return {"folder": self.folder}
 
     def entry_for(self, paths: Sequence[Path]) -> Path:
         """The entry of this version of these files, as this version of the code reads them."""
         versions = [(str(path.resolve()), (s := path.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for path in paths]
-        entry = self.folder / f"tables-{hashlib.sha256(ascii((versions, _code_identity())).encode()).hexdigest()[:32]}"
-        self._lease.add(entry.name)
-        with contextlib.suppress(OSError):
-            os.utime(entry)
-        return entry
+        digest = hashlib.sha256(ascii((versions, code_identity(TABLE_MAKERS))).encode())
+        return self.folder / f"tables-{digest.hexdigest()[:32]}"
+
+    def hold(self, entries: Collection[Path]) -> None:
+        self._lease.add([self.token, *(entry.name for entry in entries)])
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                os.utime(entry)
 
     @contextlib.contextmanager
-    def building(self, entry: Path) -> Iterator[Path]:
-        """Yield a folder to fill, which then becomes `entry` unless another process was quicker."""
-        folder = entry.with_name(f"{entry.name}.building-{os.urandom(8).hex()}")
-        self._lease.add(folder.name)
-        self._grown = True
-        folder.mkdir(mode=0o700)
-        try:
-            yield folder
-            with contextlib.suppress(OSError):
-                folder.rename(entry)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def growing(self) -> Iterator[Path]:
+        """Yield a path that shows a worker that it sees this folder. Afterwards, clear up what killed workers left.
 
-    def trim(self, *, grown: bool = False) -> None:
-        """Get under the limit now; or, where entries in use prevent that, when this hold ends.
-
-        Args:
-            grown: Other processes have built entries under this hold.
+        Then get under the limit; or, where entries in use prevent that, when this hold ends.
         """
-        if (self._grown or grown) and not trim(self.folder, self._max_bytes) and self._release.detach():
+        sign = self.folder / f"tables-{'0' * 32}.building-{self.token}_sign"
+        with contextlib.suppress(OSError):
+            sign.mkdir()
+        try:
+            yield sign
+        finally:
+            for left in self.folder.glob(f"tables-*.building-{self.token}_*"):
+                shutil.rmtree(left, ignore_errors=True)
+        if not trim(self.folder, self._max_bytes) and self._release.detach():
             self._release = weakref.finalize(self, _release_and_trim, self._lease, self.folder, self._max_bytes)
+
+
+@contextlib.contextmanager
+def building(entry: Path, token: str) -> Iterator[Path]:
+    """Yield a folder to fill, which then becomes `entry` unless another process was quicker."""
+    folder = entry.with_name(f"{entry.name}.building-{token}_{os.urandom(4).hex()}")
+    folder.mkdir(mode=0o700)
+    try:
+        yield folder
+        with contextlib.suppress(OSError):
+            folder.rename(entry)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def trim(folder: Path, max_bytes: int) -> bool:
@@ -76,12 +91,12 @@ def trim(folder: Path, max_bytes: int) -> bool:
         for entry in folder.iterdir():
             if name := _ENTRY_NAME.fullmatch(entry.name):
                 with contextlib.suppress(OSError):
-                    size = 0 if name[2] else sum(file.stat().st_size for file in entry.rglob("*.*"))
+                    size = 0 if name[2] else _size(entry)
                     entries.append((entry.stat().st_mtime, size, entry, name))
         with turn(folder) as locked:
             leased = leased_names(folder) if locked else {e[2].name for e in entries if _is_recent(e[0])}
             for _, size, entry, name in sorted(entries, key=lambda e: (e[2].name not in leased, -e[0])):
-                if entry.name in leased or (not name[2] and kept + size <= max_bytes):
+                if entry.name in leased or name[3] in leased or (not name[2] and kept + size <= max_bytes):
                     kept += size
                     continue
                 with contextlib.suppress(OSError):
@@ -89,6 +104,11 @@ def trim(folder: Path, max_bytes: int) -> bool:
     for entry in removed:
         shutil.rmtree(entry, ignore_errors=True)
     return kept <= max_bytes
+
+
+def _size(folder: str | Path) -> int:
+    with os.scandir(folder) as inside:
+        return sum(_size(each.path) if each.is_dir(follow_symlinks=False) else each.stat().st_size for each in inside)
 
 
 def _is_recent(used: float) -> bool:
@@ -135,14 +155,3 @@ def _temporary_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="stepscope-cache-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
-
-
-@functools.cache
-def _code_identity() -> str:
-    """Changes with the code that makes tables, so that a mended reader never serves its old result."""
-    digest = hashlib.sha256(__version__.encode())
-    package = Path(__file__).parent.parent
-    for part in ("readers", "runfolder", "store", "trace"):
-        for module in sorted((package / part).rglob("*.py")):
-            digest.update(module.read_bytes())
-    return digest.hexdigest()

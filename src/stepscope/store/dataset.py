@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import duckdb
-
 from stepscope._errors import InputError
+from stepscope.executor.base import Executor, Failure
 from stepscope.readers.ascend.folders import OUTPUT as ASCEND_OUTPUT
-from stepscope.readers.base import SNAPSHOT, Advance, Header, rank_in_name
+from stepscope.readers.base import SNAPSHOT, Header, rank_in_name
 from stepscope.runfolder.attempts import Process
 from stepscope.runfolder.manifest import Manifest, parse_manifest
 from stepscope.store.cache import Cache
 from stepscope.store.discovery import Found, TraceFile, discover
-from stepscope.store.ingest import ingest, stored_captures, table_path
+from stepscope.store.extracts import is_extract
+from stepscope.store.filling import Progress as Progress
+from stepscope.store.filling import Stored, store_files
 from stepscope.store.monitored import was_monitored
+from stepscope.store.parquet import table_path
 from stepscope.store.stalls import StallEvidence, read_evidence
 from stepscope.trace.notices import HOLES, Notice, number_ranges, numbered
 from stepscope.trace.schema import TABLES
 from stepscope.trace.sql import Connection, source
-
-Progress = Callable[[str, int, int], None]
-"""Told what is being done, how much of it is done, and how much there is."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,19 @@ class Dataset:
     processes: list[Process]
     """Of run folders, in the order of their ranks."""
     stalls: StallEvidence
+    executor: Executor
     why_no_traces: str | None = None
+    other_inputs: list[Path] = field(default_factory=list)
+    """Those that gave no capture."""
+    reductions: dict[str, bytes] = field(default_factory=dict)
+    """Those made or recalled so far, packed, by their keys."""
+
+    @property
+    def ranks(self) -> list[int]:
+        """Those with a trace; if there is none, those that were monitored or have a dump."""
+        traced = {capture.rank for capture in self.captures}
+        monitored = {process.manifest.rank for process in self.processes}
+        return sorted(traced or monitored or {witness.rank for witness in self.stalls.loose})
 
     def with_traces(self) -> Dataset:
         if self.why_no_traces is not None:
@@ -82,64 +91,33 @@ def short_names(captures: Iterable[Capture]) -> dict[Path, str]:
     return {path: str(Path(*path.absolute().parts[shared:])) for path in paths}
 
 
-def open_dataset(paths: Sequence[Path], attempt: int | None, progress: Progress) -> Dataset:
-    return open_found(discover(paths, attempt), paths[0], progress)
+def open_dataset(paths: Sequence[Path], attempt: int | None, progress: Progress, executor: Executor) -> Dataset:
+    found, cache = discover(paths, attempt), Cache()
+    return open_stored(found, store_files(cache, found.files, executor, progress), cache, paths[0], executor)
 
 
-def open_found(found: Found, name: Path, progress: Progress) -> Dataset:
-    """`name` is for the error, if nothing can be read."""
-    cache = Cache()
-    sizes = [os.path.getsize(file.path) if os.path.exists(file.path) else 0 for file in found.files]
-    total, done = sum(sizes), 0
+def open_stored(
+    found: Found, results: Sequence[Stored | Failure], cache: Cache, name: Path, executor: Executor
+) -> Dataset:
+    """`results` are those of `found.files`. `name` is for the error, if nothing can be read."""
     stored: list[tuple[TraceFile, Header, Path]] = []
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        progress("Reading", min(done, end), total)
-
-    for file, size in zip(found.files, sizes, strict=True):
-        end = done + size
-        try:
-            stored += [(file, header, tables) for header, tables in store_file(cache, file, advance)]
-        except InputError as error:
-            found.notices.append(Notice("unreadable_file", str(error)))
-        done = end
-    cache.trim()
+    for file, result in zip(found.files, results, strict=True):
+        if not isinstance(result, Failure):
+            stored += [(file, header, tables) for header, tables in result]
+        elif result.trace and len(results) == 1:
+            result.give_up(result.about(file.path))
+        else:
+            found.unreadable(result.about(file.path), file.path, *file.companions)
     captures = _captures(stored, found)
-    why_no_traces = None if captures else _why_empty(name, found)
+    why_no_traces = None if captures else _why_empty(name, found)  # before the dumps add causes of their own
     by_folder = {process.folder.resolve(): process for process in found.processes}
     processes = sorted(by_folder.values(), key=lambda process: process.manifest.rank)
-    stalls = read_evidence(processes, found.dumps, found.notices)
+    stalls = read_evidence(processes, found.dumps, found.notices, executor)
     if not (captures or stalls.loose or stalls.recorded or any(was_monitored(process.folder) for process in processes)):
         raise InputError(_why_empty(name, found))
     captures.sort(key=lambda capture: capture.rank)
-    return Dataset(captures, found.manifests, found.notices, cache, processes, stalls, why_no_traces)
-
-
-def store_file(cache: Cache, file: TraceFile, advance: Advance) -> list[tuple[Header, Path]]:
-    """The header and the folder of tables of each capture in the file."""
-    try:
-        entry = cache.entry_for([file.path, *file.companions])
-        existed = entry.exists()
-        captures = stored_captures(entry)
-        if captures is None:
-            if existed:  # damaged from outside
-                shutil.rmtree(entry, ignore_errors=True)
-            with cache.building(entry) as folder:
-                ingest(file.path, file.reader, folder, advance)
-            captures = stored_captures(entry)
-    except (OSError, duckdb.IOException) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{file.path}: cannot cache it ({cause}); set STEPSCOPE_CACHE_DIR") from None
-    except (MemoryError, duckdb.Error) as error:
-        cause = str(error).partition("\n")[0] or "out of memory"
-        raise InputError(f"{file.path}: cannot read it ({cause})") from None
-    if captures is None:
-        raise InputError(f"{file.path}: its cached tables vanished from {entry.parent}; try again")
-    if not captures:
-        raise InputError(f"{file.path}: it holds no events")
-    return captures
+    others = found.unread + stalls.files
+    return Dataset(captures, found.manifests, found.notices, cache, processes, stalls, executor, why_no_traces, others)
 
 
 def _captures(stored: list[tuple[TraceFile, Header, Path]], found: Found) -> list[Capture]:
@@ -174,14 +152,25 @@ def _captures(stored: list[tuple[TraceFile, Header, Path]], found: Found) -> lis
 
 def _without_copies(captures: list[Capture], found: Found) -> list[Capture]:
     firsts: dict[object, Capture] = {}
+    of_rank: dict[int, list[Capture]] = {}
+    for capture in captures:
+        of_rank.setdefault(capture.rank, []).append(capture)
     for capture in captures:
         key = (capture.rank, id(capture.manifest), capture.header.fingerprint or capture.tables)
-        if (first := firsts.setdefault(key, capture)) is not capture:
+        if (first := _whole_of(capture, of_rank[capture.rank]) or firsts.setdefault(key, capture)) is not capture:
             notice = Notice(
                 "copy_left_out", f"{capture.source} holds the events of {first.source} again; they count once."
             )
             found.notices += [notice] if notice not in found.notices else []
     return list(firsts.values())
+
+
+def _whole_of(capture: Capture, others: list[Capture]) -> Capture | None:
+    """A fingerprint has a part for each table that has rows, which spares nearly all captures the comparison."""
+    if capture.manifest is not None or "-" in (capture.header.fingerprint or "-"):
+        return None
+    fuller = (other for other in others if "-" in (other.header.fingerprint or ""))
+    return next((other for other in fuller if is_extract(capture.tables, other.tables)), None)
 
 
 def _rank(path: Path, header: Header, manifest: Manifest | None, by_name: bool, usual: int) -> int:

@@ -44,6 +44,8 @@ class Found:
     notices: list[Notice] = field(default_factory=list)
     refused: dict[Path, Notice] = field(default_factory=dict)
     """The files behind those of the notices that say a trace could not be opened."""
+    unread: list[Path] = field(default_factory=list)
+    """Those, and all other files that could not be read."""
     dumps: list[Path] = field(default_factory=list)
     """Of torch's flight recorder. They hold no times, so they are no traces."""
 
@@ -64,10 +66,11 @@ class Found:
             self.add(path, manifests, shared=shared)
         except InputError as error:
             if not isinstance(error, _NoReader) or meant_as_trace(path):
-                self.unreadable(str(error))
+                self.unreadable(str(error), path)
                 self.refused[path] = self.notices[-1]
 
-    def unreadable(self, message: str) -> None:
+    def unreadable(self, message: str, *paths: Path) -> None:
+        self.unread += paths
         self.notices.append(Notice("unreadable_file", message))
 
 
@@ -107,7 +110,7 @@ def search(root: Path, found: Found) -> dict[Path, list[Process]]:
             try:
                 manifest = read_manifest(folder / MANIFEST_NAME)
             except InputError as error:
-                found.unreadable(str(error))
+                found.unreadable(str(error), folder / MANIFEST_NAME)
                 subfolders.clear()
                 continue  # its traces could be of any attempt
             if manifest is not None:
@@ -196,7 +199,7 @@ def _take_record(process: Process, record: CaptureRecord, found: Found) -> bool:
             try:
                 found.add(path, [process.manifest])
             except InputError as error:
-                found.unreadable(str(error))
+                found.unreadable(str(error), path)
         else:
             found.add_if_trace(path, [process.manifest])
     return (len(found.files), len(found.notices)) != before

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -27,9 +27,9 @@ class Lease:
             self._lock.acquire(timeout=0)
             self._names.touch()
 
-    def add(self, name: str) -> None:
+    def add(self, names: Iterable[str]) -> None:
         with turn(self._cache), contextlib.suppress(OSError), self._names.open("a") as file:
-            file.write(name + "\n")
+            file.writelines(name + "\n" for name in names)
 
     def release(self) -> bool:
         """Return False in a forked child, where the lease is still its parent's."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepscope._errors import InputError
+from stepscope.executor.base import Executor, Failure, InProcess, Task
 from stepscope.readers.flight_recorder import Dump, rank_of_dump, read_dump
 from stepscope.runfolder.attempts import Process
 from stepscope.runfolder.stalls import Stall, read_stall, stall_files
 from stepscope.trace.notices import Notice
-from stepscope.trace.sql import cores
 
 
 @dataclass
@@ -33,13 +32,18 @@ class StallEvidence:
     """One for each rank that has plain dumps."""
     mixed: bool = False
     """The plain dumps are of several jobs, or several moments."""
+    files: list[Path] = field(default_factory=list)
+    """All that were opened."""
 
 
-def read_evidence(processes: Sequence[Process], dumps: Sequence[Path], notices: list[Notice]) -> StallEvidence:
+def read_evidence(
+    processes: Sequence[Process], dumps: Sequence[Path], notices: list[Notice], executor: Executor | None = None
+) -> StallEvidence:
     evidence = StallEvidence()
     owners: dict[Path, Witness] = {}
     for process in processes:
         for path in stall_files(process.folder):
+            evidence.files.append(path)
             try:
                 stall = read_stall(path)
             except InputError as error:
@@ -51,24 +55,17 @@ def read_evidence(processes: Sequence[Process], dumps: Sequence[Path], notices: 
     taken = {path.resolve() for path in owners}
     plain = [path for real, path in {path.resolve(): path for path in dumps}.items() if real not in taken]
     loose: list[Dump] = []
-    with ThreadPoolExecutor(cores()) as pool:  # each pickle is loaded by a process of its own
-        for result in pool.map(_read, [*owners, *plain]):
-            if isinstance(result, Notice):
-                notices.append(result)
+    paths = [*owners, *plain]
+    evidence.files += paths
+    with (executor or InProcess()).map(Task(read_dump, lambda path: [path]), paths) as results:
+        for path, result in zip(paths, results, strict=True):
+            if isinstance(result, Failure):
+                notices.append(Notice("unreadable_file", result.about(path)))
             else:
-                (owners[result.path].dumps if result.path in owners else loose).append(result)
+                (owners[path].dumps if path in owners else loose).append(result)
     evidence.loose = _by_rank(_of_this_attempt(loose, processes, notices), notices)
     evidence.mixed = bool(evidence.loose) and any(notice.kind == "mixed_jobs" for notice in notices)
     return evidence
-
-
-def _read(path: Path) -> Dump | Notice:
-    try:
-        return read_dump(path)
-    except InputError as error:
-        return Notice("unreadable_file", str(error))
-    except OSError as error:
-        return Notice("unreadable_file", f"{path}: {error.strerror}")
 
 
 def _latest_ns(dump: Dump) -> int:

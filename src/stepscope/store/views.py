@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stepscope.readers.base import text_or_none
 from stepscope.store.dataset import Capture
-from stepscope.store.ingest import table_path
+from stepscope.store.parquet import table_path
 from stepscope.trace.schema import CAPTURES, TABLES
 from stepscope.trace.sql import Connection, create_table, source
 

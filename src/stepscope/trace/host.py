@@ -37,8 +37,7 @@ class HostArrays:
     """autograd adds a gradient to its parameter."""
 
     def is_kind(self, *kinds: str) -> Flags:
-        wanted = np.array([kind in kinds for kind in HOST_KINDS])
-        return np.asarray(wanted[self.kind], np.bool_)
+        return np.asarray(np.any([self.kind == HOST_KINDS.index(kind) for kind in kinds], 0), np.bool_)
 
     def has_role(self, phase: str) -> Flags:
         return np.asarray(self.role == PHASES.index(phase), np.bool_)

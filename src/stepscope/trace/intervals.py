@@ -32,22 +32,35 @@ class Spans:
         order = np.argsort(first, kind="stable")
         first, reach = first[order], np.maximum.accumulate(last[order])
         gap = first[1:] > reach[:-1]
-        return cls(first[np.r_[True, gap]], reach[np.r_[gap, True]])
+        return cls(first[np.append(True, gap)], reach[np.append(gap, True)])
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __or__(self, other: Spans) -> Spans:
-        return Spans.of(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
+        if not len(self) or not len(other):
+            return self or other
+        return Spans.of(np.concatenate((self.starts, other.starts)), np.concatenate((self.ends, other.ends)))
 
     def __invert__(self) -> Spans:
-        return Spans.of(np.r_[_NEVER.min, self.ends], np.r_[self.starts, _NEVER.max])
+        starts, ends = np.concatenate(([_NEVER.min], self.ends)), np.concatenate((self.starts, [_NEVER.max]))
+        real = slice(int(starts[0] == ends[0]), len(starts) - int(starts[-1] == ends[-1]))
+        return Spans(starts[real], ends[real])
 
     def __and__(self, other: Spans) -> Spans:
-        return ~(~self | ~other)
+        few, many = sorted((self, other), key=len)
+        if not len(few):
+            return few
+        if len(few) == 1 and few.starts[0] <= many.starts[0] and many.ends[-1] <= few.ends[0]:
+            return many
+        first = many.ends.searchsorted(few.starts, "right")
+        counts = many.starts.searchsorted(few.ends) - first
+        mine = np.arange(len(few)).repeat(counts)
+        theirs = np.arange(len(mine)) + (first + counts - counts.cumsum())[mine]
+        return Spans(np.maximum(few.starts[mine], many.starts[theirs]), np.minimum(few.ends[mine], many.ends[theirs]))
 
     def __sub__(self, other: Spans) -> Spans:
-        return ~(~self | other)
+        return self & ~other if len(self) else self
 
     @property
     def total(self) -> int:
@@ -55,10 +68,12 @@ class Spans:
 
     def within(self, starts: Ints, ends: Ints) -> Ints:
         """For each interval given, how much of it this set covers."""
-        return self._before(ends) - self._before(starts)
+        return self.before(ends) - self.before(starts)
 
     def holds(self, times: Ints) -> Flags:
-        return np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times, "right")
+        if not len(self):
+            return np.zeros(np.shape(times), np.bool_)
+        return np.asarray(times < np.append(_NEVER.min, self.ends)[self.starts.searchsorted(times, "right")], np.bool_)
 
     def bridged(self, barriers: Spans) -> Spans:
         """Fill each gap between neighbours that no barrier reaches into."""
@@ -66,13 +81,33 @@ class Spans:
         clear = barriers.within(gap_starts, gap_ends) == 0
         return self | Spans.of(gap_starts[clear], gap_ends[clear])
 
-    def _before(self, times: Ints) -> Ints:
+    def first(self, times: Ints, amounts: Ints) -> Spans:
+        """From each time on, as much of this set as its amount says."""
+        reached = np.cumsum(self.ends - self.starts)
+        if not len(reached):
+            return self
+        target = np.minimum(self.before(times) + amounts, reached[-1])
+        index = np.searchsorted(reached, target)
+        return self & Spans.of(times, self.ends[index] - (reached[index] - target))
+
+    def before(self, times: Ints) -> Ints:
+        """How much of this set lies before each time."""
         if not len(self):
             return np.zeros(len(times), np.int64)
         begun = np.searchsorted(self.starts, times, "right")
-        whole = np.r_[0, np.cumsum(self.ends - self.starts)][begun]
-        still_to_come = np.where(begun > 0, np.maximum(self.ends[begun - 1] - times, 0), 0)
-        return np.asarray(whole - still_to_come, np.int64)
+        # All that has begun, less what is still to come of the last. Before the first, the overflows cancel.
+        ends = np.append(_NEVER.min, self.ends)
+        covered: Ints = np.minimum(ends.take(begun), times)
+        covered += (np.append(0, np.cumsum(self.ends - self.starts)) - ends).take(begun)
+        return covered
+
+
+def listed(values: Ints, among: Ints) -> Flags:
+    """As `np.isin`, which sorts `values` too."""
+    ranked = np.sort(among)
+    if not len(ranked):
+        return np.zeros(len(values), np.bool_)
+    return np.asarray(ranked.take(ranked.searchsorted(values), mode="clip") == values, np.bool_)
 
 
 def locate(starts: Ints, ends: Ints, times: Ints) -> Ints:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.trace.beside import beside
 from stepscope.trace.host import CALLS, HostArrays
 from stepscope.trace.intervals import Flags, Ints, Spans, locate
 from stepscope.trace.modules import find_modules
@@ -33,32 +34,35 @@ def link(
     """Return the derived columns by table name, and the modules' paths. Tables that a reader began carry their `id`."""
     parent = find_parents(host.track, host.end)
     parent[host.is_kind("step", "phase")] = -1
-    training = host.training_thread()
-    steps = np.flatnonzero(host.is_kind("step") & training)
-    phases = find_phases(host, parent, training, host.start[steps])
+    with (
+        beside(len(parent), lambda: find_modules(host, parent, module_names)) as modules,
+        beside(len(parent), lambda: _nest(host, parent)) as nested,
+    ):
+        training = host.training_thread()
+        steps = np.flatnonzero(host.is_kind("step") & training)
+        phases = find_phases(host, parent, training, host.start[steps])
 
-    step_id = pick(host.id[steps], locate(host.start[steps], host.end[steps], host.start))
-    phase = np.full(len(host.id), PHASES.index("other"), np.int64)
-    for name, spans in phases.items():
-        phase[spans.holds(host.start)] = PHASES.index(name)
+        step_id = pick(host.id[steps], locate(host.start[steps], host.end[steps], host.start))
+        phase_spans = {
+            "phase": np.concatenate([np.full(len(s), PHASES.index(name)) for name, s in phases.items()]),
+            "start_ns": np.concatenate([spans.starts for spans in phases.values()]),
+            "duration_ns": np.concatenate([spans.ends - spans.starts for spans in phases.values()]),
+        }
+        phase = _phase_at(phase_spans, host.start)
 
-    module, paths = find_modules(host, parent, module_names)
-    launch = _find_launches(host, device)
-    above_runtime = climb(parent, host.is_kind("runtime"))
-    owner = pick(above_runtime, launch)
-    device_self = np.zeros(len(host.id), np.int64)
-    np.add.at(device_self, owner[owner >= 0], device.duration[owner >= 0])
-
-    children = np.bincount(parent[parent >= 0], minlength=len(parent))
-    repeats_parent = (pick(children, parent) == 1) & (host.name[parent] == host.name)
+        launch = _find_launches(host, device)
+        owner = pick(climb(parent, host.is_kind("runtime")), launch)
+        device_self = np.zeros(len(host.id), np.int64)
+        np.add.at(device_self, owner[owner >= 0], device.duration[owner >= 0])
+        device_total = sum_upwards(_across_threads(host, parent, training), device_self)
+        states = _step_states(host, steps, step_id, phases, phase, launch)
+        nesting, (module, paths) = nested(), modules()
     return {
         "host_events": {
             "id": host.id,
-            "parent_id": pick(host.id, parent),
-            "call_id": host.id[climb(parent, repeats_parent)],
-            "self_ns": self_times(parent, host.start, host.end),
+            **nesting,
             "device_self_ns": device_self,
-            "device_total_ns": sum_upwards(_across_threads(host, parent, training), device_self),
+            "device_total_ns": device_total,
             "step_id": step_id,
             "phase": phase,
             "module": module,
@@ -76,14 +80,27 @@ def link(
             "step": host.step_label[steps],
             "start_ns": host.start[steps],
             "duration_ns": host.end[steps] - host.start[steps],
-            "state": _step_states(host, steps, step_id, phases, launch),
+            "state": states,
         },
-        "phase_spans": {
-            "phase": np.concatenate([np.full(len(s), PHASES.index(name)) for name, s in phases.items()]),
-            "start_ns": np.concatenate([spans.starts for spans in phases.values()]),
-            "duration_ns": np.concatenate([spans.ends - spans.starts for spans in phases.values()]),
-        },
+        "phase_spans": phase_spans,
     }, paths
+
+
+def _phase_at(spans: Columns, times: Ints) -> Ints:
+    order = np.argsort(spans["start_ns"], kind="stable")
+    edges = np.column_stack((spans["start_ns"], spans["start_ns"] + spans["duration_ns"]))[order].ravel()
+    between = np.full(len(edges) + 1, PHASES.index("other"), np.int64)
+    between[1::2] = spans["phase"][order]
+    return between.take(edges.searchsorted(times, "right"))
+
+
+def _nest(host: HostArrays, parent: Ints) -> Columns:
+    only_child = np.bincount(parent + 1, minlength=1)[parent + 1] == 1
+    return {
+        "parent_id": pick(host.id, parent),
+        "call_id": host.id[climb(parent, only_child & (host.name[parent] == host.name))],
+        "self_ns": self_times(parent, host.start, host.end),
+    }
 
 
 def _find_launches(host: HostArrays, device: DeviceArrays) -> Ints:
@@ -106,10 +123,12 @@ def _across_threads(host: HostArrays, parent: Ints, training: Flags) -> Ints:
     return joined
 
 
-def _step_states(host: HostArrays, steps: Ints, step_id: Ints, phases: dict[str, Spans], launch: Ints) -> Ints:
+def _step_states(
+    host: HostArrays, steps: Ints, step_id: Ints, phases: dict[str, Spans], phase: Ints, launch: Ints
+) -> Ints:
     states = np.where(host.finished[steps], STEP_STATES.index("complete"), STEP_STATES.index("cut_off"))
     # A loop that ends inside a window leaves one more step, holding the failed fetch or what follows the loop.
-    work = host.is_kind("operator", "collective") & ~phases["data"].holds(host.start)
+    work = host.is_kind("operator", "collective") & (phase != PHASES.index("data"))
     work[launch[launch >= 0]] = True
     has_work = np.isin(host.id[steps], step_id[work])
     training = phases["forward"] | phases["backward"] | phases["optimizer"]

@@ -10,6 +10,17 @@ import numpy as np
 from stepscope.trace.intervals import Flags, Ints
 
 
+def nesting_order(track: Ints, start: Ints, duration: Ints, *ties: Ints) -> Ints:
+    """By track, start, falling end and each of `ties`. Few rows share a start, so only those need the later keys."""
+    order = np.argsort(start, kind="stable")
+    order = order[np.argsort(track[order], kind="stable")]
+    same = (np.diff(start[order]) == 0) & (np.diff(track[order]) == 0)
+    tied = np.flatnonzero(np.append(same, False) | np.append(False, same)) if len(order) else order
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((*(key[rows] for key in reversed(ties)), -duration[rows], start[rows], track[rows]))]
+    return order
+
+
 def find_parents(track: Ints, ends: Ints) -> Ints:
     """The innermost enclosing range of each, for rows sorted by track, start and falling end."""
     parent = np.arange(len(ends), dtype=np.int64) - 1
@@ -17,10 +28,10 @@ def find_parents(track: Ints, ends: Ints) -> Ints:
     # The parent is the nearest earlier row that ends no sooner. A candidate that ends too soon has
     # already ruled out all rows back to its own candidate, so jump there.
     unsettled = np.flatnonzero(parent >= 0)
-    while len(unsettled):
-        unsettled = unsettled[ends[parent[unsettled]] < ends[unsettled]]
-        parent[unsettled] = parent[parent[unsettled]]
-        unsettled = unsettled[parent[unsettled] >= 0]
+    candidate, reach = unsettled - 1, np.append(ends, np.iinfo(np.int64).max)
+    while len(short := np.flatnonzero(reach[candidate] < ends[unsettled])):
+        unsettled = unsettled[short]
+        parent[unsettled] = candidate = parent[candidate[short]]
     return parent
 
 
@@ -54,12 +65,19 @@ def sum_upwards(parent: Ints, values: Ints) -> Ints:
 
 def pick(values: Ints | Flags, rows: Ints) -> Ints:
     """`values[rows]`, with -1 where the row is -1."""
-    return np.append(values, -1).astype(np.int64, copy=False)[rows]
+    if not len(values):
+        return np.full(np.shape(rows), -1, np.int64)
+    picked = values[rows].astype(np.int64, copy=False)
+    picked[rows == -1] = -1
+    return picked
 
 
 def climb(parent: Ints, rises: Flags) -> Ints:
     """For each row, where it arrives by going to the parent for as long as `rises` holds."""
     target = np.where(rises & (parent >= 0), parent, np.arange(len(parent)))
-    while not np.array_equal(further := target[target], target):
-        target = further
+    moving = np.flatnonzero(rises)
+    while len(moving):
+        reached = target[moving]
+        target[moving] = further = target[reached]
+        moving = moving[further != reached]
     return target

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+TOLERATED_LOSS = 0.02
+"""A share of a device's work. Healthy ROCm traces lack up to about half a percent of their kernels."""
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -15,7 +18,14 @@ HOLES = frozenset({"truncated", "lost_events", "several_processes"})
 """Kinds after which any event may be missing or misplaced, so that no verdict is safe."""
 
 DEVICE_HOLES = frozenset(
-    {"missing_kernels", "most_kernels_missing", "no_device_events", "overlong_kernels", "kernels_only"}
+    {
+        "missing_kernels",
+        "most_kernels_missing",
+        "no_device_events",
+        "overlong_kernels",
+        "kernels_only",
+        "lost_collectives",
+    }
 )
 """Kinds after which the device's idle time cannot be told from what the trace lost."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from stepscope.trace.host import HostArrays
-from stepscope.trace.intervals import Flags, Ints, Spans
+from stepscope.trace.intervals import Flags, Ints, Spans, listed
 from stepscope.trace.nesting import climb
 
 
@@ -42,11 +42,15 @@ def find_phases(host: HostArrays, parent: Ints, training: Flags, step_starts: In
 def _forward_operators(host: HostArrays, parent: Ints, candidates: Flags, backward: Spans, others: Spans) -> Ints:
     """The outermost operators around those that backward later differentiates."""
     differentiated = host.sequence[host.has_role("backward") & (host.sequence >= 0)]
-    rows = np.flatnonzero(candidates & np.isin(host.sequence, differentiated) & ~backward.holds(host.start))
+    rows = np.flatnonzero(candidates & (host.sequence >= 0))
+    rows = rows[listed(host.sequence[rows], differentiated) & ~backward.holds(host.start[rows])]
     # Operators that add nothing to the graph carry the number of the next one that does.
     _, from_the_end = np.unique(host.sequence[rows][::-1], return_index=True)
     # A compiled region is an operator too, and may hold the whole step.
     begins = (backward | others).starts
-    holds_a_phase = np.searchsorted(begins, host.end) > np.searchsorted(begins, host.start, "right")
-    outermost = climb(parent, (host.is_kind("operator") & ~holds_a_phase)[parent])
-    return outermost[rows[::-1][from_the_end]]
+    encloses = host.is_kind("operator")
+    operators = np.flatnonzero(encloses)
+    encloses[operators] = begins.searchsorted(host.end[operators]) <= begins.searchsorted(
+        host.start[operators], "right"
+    )
+    return climb(parent, encloses[parent])[rows[::-1][from_the_end]]

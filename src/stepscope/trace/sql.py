@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-import duckdb
 import numpy as np
 
 from stepscope.trace.intervals import Ints
 from stepscope.trace.schema import Table
 
-Connection: TypeAlias = duckdb.DuckDBPyConnection
+if TYPE_CHECKING:
+    import duckdb
+
+    Connection = duckdb.DuckDBPyConnection
+else:
+    Connection = Any
 
 _most_cores: int | None = None
 
@@ -24,25 +30,52 @@ def cores() -> int:
     return _most_cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def limit_cores(count: int) -> None:
+@contextlib.contextmanager
+def limited_cores(count: int) -> Iterator[None]:
     """For one of several workers."""
     global _most_cores
-    _most_cores = count
+    before, _most_cores = _most_cores, count
+    try:
+        yield
+    finally:
+        _most_cores = before
 
 
-def connect(spill_folder: Path | None = None) -> Connection:
+@contextlib.contextmanager
+def connect(spill_folder: Path | None = None) -> Iterator[Connection]:
     """An in-memory database that fetches no extension and writes nothing beside the user's files."""
+    import duckdb  # a report from the cache needs none
+
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "temp_directory": str(spill_folder or ""),
+            **({"threads": _most_cores} if _most_cores else {}),
         }
     )
-    connection.execute("SET enable_progress_bar = false")
-    if _most_cores is not None:
-        connection.execute(f"SET threads = {_most_cores}")
-    return connection
+    with connection:
+        try:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection
+        except RuntimeError as error:
+            if str(error) != "Query interrupted":  # all that DuckDB leaves of Ctrl-C
+                raise
+            with contextlib.suppress(duckdb.Error):
+                connection.interrupt()  # or closing waits for its other threads
+            raise KeyboardInterrupt from None
+
+
+def quiet_cursor(connection: Connection) -> Connection:
+    """For another thread. It sees no temporary table."""
+    return connection.cursor().execute("SET enable_progress_bar = false")
+
+
+def interrupt_until_done(connection: Connection, work: Future[Any]) -> None:
+    """An interruption that comes between two queries is lost, so it is repeated."""
+    while not work.done():
+        connection.interrupt()
+        wait([work], 0.05)
 
 
 def literal(text: str | Path) -> str:

@@ -6,10 +6,9 @@ The check of launches cannot: collectives are few among them, and the tasks insi
 from __future__ import annotations
 
 from stepscope.readers.ascend.job import Job
-from stepscope.trace.notices import Notice
+from stepscope.trace.notices import TOLERATED_LOSS, Notice
 from stepscope.trace.sql import Connection, fetch_row
 
-_LOST_SHARE = 0.02
 _CALL = (
     "(?i)^(Dequeue@|[a-z]+@)?(hccl|hcom_)(all_?(reduce|gather|to_?all)|reduce|broadcast|scatter|send|rec|batch_?send)"
 )
@@ -44,6 +43,9 @@ def lost_collectives(connection: Connection, job: Job) -> list[Notice]:
         return []
     witness = "the host called" if called > listed else "the table of kernels lists"
     text = f"The device's record lacks {expected - present:,} of the {expected:,} collectives that {witness}"
-    if expected - present <= _LOST_SHARE * expected:
+    if expected - present <= TOLERATED_LOSS * expected:
         return [Notice("few_missing_kernels", f"{text}, so communication time may be slightly low.")]
-    return [Notice("missing_kernels", f"{text}, so communication time is too low, and idle time supports no verdict.")]
+    return [
+        Notice("missing_kernels", f"{text}, so busy time is too low, and idle time supports no verdict."),
+        Notice("lost_collectives", "Communication time is unknown, as part of it was not recorded."),
+    ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from stepscope.readers import chrome_json
 from stepscope.readers.ascend.records import Records, connection_id
 from stepscope.readers.base import Advance
-from stepscope.readers.chrome_native import Dialect
+from stepscope.readers.chrome_sql import Dialect
 from stepscope.trace.notices import Notice, bad_durations, counted, truncated
 from stepscope.trace.sql import Connection, fetch_row, literal, literals, lookup
 

@@ -14,7 +14,7 @@ from typing import Any
 from stepscope._errors import InputError
 from stepscope.readers import chrome_json
 from stepscope.readers.base import Advance, ReadCapture, Reader, whole_or_none
-from stepscope.readers.chrome_native import Dialect
+from stepscope.readers.chrome_sql import Dialect
 from stepscope.readers.exported.header import check_version, objects_in, restore_header
 from stepscope.readers.staging import stage
 from stepscope.trace.notices import Notice, counted

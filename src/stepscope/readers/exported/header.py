@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope._errors import InputError
-from stepscope.readers.base import Header, text_or_none, whole_or_none
+from stepscope.readers.base import Header, subgroups_among, text_or_none, whole_or_none
 from stepscope.runfolder.manifest import parse_manifest
 from stepscope.trace.notices import Notice
 
@@ -30,6 +30,7 @@ def header_document(header: Header) -> dict[str, Any]:
         "format": header.format,
         "device_names": header.device_names,
         "uses_device": header.uses_device,
+        "subgroups": header.subgroups,
         "recording": header.recording,
         "manifest": header.manifest,
         "warnings": notice_documents(header.notices),
@@ -50,6 +51,7 @@ def restore_header(path: Path, document: dict[str, Any], job_warnings: object) -
         uses_device=document.get("uses_device") is True,
         recording=text_or_none(document.get("recording")),
         manifest=manifest,
+        subgroups=subgroups_among(document.get("subgroups"), None),
         notices=_restore_notices(document.get("warnings")),
         job_notices=_restore_notices(job_warnings),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepscope.readers import chrome_json
 from stepscope.readers.base import Advance, names_of_devices
-from stepscope.readers.chrome_native import Dialect
+from stepscope.readers.chrome_sql import Dialect
 from stepscope.readers.paddle.events import MEMORY_TYPES, Recording
 from stepscope.trace.notices import Notice, counted
 from stepscope.trace.sql import Connection, fetch_row, literals

@@ -1,0 +1,109 @@
+"""Has each trace file stored once: what the cache lacks goes to the executor."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from stepscope._errors import InputError
+from stepscope.executor.base import Executor, Failure, Task
+from stepscope.readers.base import Advance, Header, Reader
+from stepscope.store.cache import Cache, building
+from stepscope.store.discovery import TraceFile
+from stepscope.store.ingest import ingest, stored_captures
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being done, how much of it is done, and how much there is."""
+
+Stored = list[tuple[Header, Path]]
+"""The header and the folder of tables of each capture in a file."""
+
+
+@dataclass(frozen=True)
+class _Order:
+    path: Path
+    reader: Reader
+    entry: Path
+    token: str
+
+
+def store_files(
+    cache: Cache, files: Sequence[TraceFile], executor: Executor, progress: Progress
+) -> list[Stored | Failure]:
+    results: dict[int, Stored | Failure] = {}
+    orders: dict[int, _Order] = {}
+    for index, file in enumerate(files):
+        try:
+            orders[index] = _Order(file.path, file.reader, cache.entry_for([file.path, *file.companions]), cache.token)
+        except OSError as error:
+            results[index] = Failure(f"{error.filename}: {error.strerror}", names_input=True)
+    cache.hold([order.entry for order in orders.values()])
+    results |= {index: stored for index, order in orders.items() if (stored := stored_captures(order.entry))}
+    if due := {index: order for index, order in orders.items() if index not in results}:
+        with cache.growing() as sign:
+            results |= zip(due, _build(list(due.values()), sign, executor, progress), strict=True)
+    return [results[index] for index in range(len(files))]
+
+
+def _build(orders: list[_Order], sign: Path, executor: Executor, progress: Progress) -> list[Stored | Failure]:
+    sizes = [_size(order.path) for order in orders]
+    built: list[Stored | Failure] = []
+    total, before, within = sum(sizes), 0, 0
+
+    def advance(size: int) -> None:
+        nonlocal within
+        within = min(within + size, sizes[len(built)])
+        progress("Reading", before + within, total)
+
+    task = Task(_store, lambda order: [order.path, sign], here=partial(_store, advance=advance))
+    with executor.map(task, orders) as results:
+        for size, result in zip(sizes, results, strict=True):
+            built.append(result)
+            before, within = before + size, 0
+            progress("Reading", before, total)
+    return built
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return os.path.getsize(path)
+    return 0
+
+
+def _store(order: _Order, advance: Advance = lambda size: None) -> Stored:
+    import duckdb
+
+    path, entry = order.path, order.entry
+    try:
+        existed = entry.exists()
+        captures = stored_captures(entry)
+        if captures is None:
+            if existed:  # damaged from outside
+                shutil.rmtree(entry, ignore_errors=True)
+            with building(entry, order.token) as folder:
+                ingest(path, order.reader, folder, advance)
+            captures = stored_captures(entry)
+    except (OSError, duckdb.IOException) as error:
+        raise InputError(f"{path}: cannot cache it ({_why_unwritten(error, entry)}); set STEPSCOPE_CACHE_DIR") from None
+    except (MemoryError, duckdb.Error) as error:
+        cause = str(error).partition("\n")[0] or "out of memory"
+        raise InputError(f"{path}: cannot read it ({cause})") from None
+    if captures is None:
+        raise InputError(f"{path}: its cached tables vanished from {entry.parent}; try again")
+    if not captures:
+        raise InputError(f"{path}: it holds no events")
+    return captures
+
+
+def _why_unwritten(error: Exception, entry: Path) -> str:
+    """DuckDB gives a full disk only as text, deep in a long message."""
+    for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if cause in str(error):
+            return f"{entry.parent}: {cause}"
+    return str(error).partition("\n")[0]
