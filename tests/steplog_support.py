@@ -28,7 +28,8 @@ class Writer:
         self.timed, self.sampled, self.count, self.log = timed, sampled, 0, StepLogWriter(segment)
         self.save()
 
-    def step(self, places=USUAL, idle=0, flags=0, marks=None, **fields):
+    def step(self, places=USUAL, idle=0, flags=0, marks=None, shares=None, **fields):
+        """`shares` has the time that the sampler gave each place, if that is not the true one."""
         times = {place: round(ms * 1e6) for place, ms in places.items() if ms}
         total, flags = sum(times.values()), flags | (Flag.FIRST if not self.count else 0)
         row = dict.fromkeys(Row._fields, UNKNOWN) | dict.fromkeys(("serial", "step", "last_step"), self.count)
@@ -40,7 +41,8 @@ class Writer:
         tally = {
             (Kind.MARK, 4, self.log.name_id(Name(name))): (1, round(ms * 1e6)) for name, ms in (marks or {}).items()
         }
-        for (phase, name), ns in times.items() if self.sampled else ():
+        seen = times if shares is None else {place: round(ms * 1e6) for place, ms in shares.items()}
+        for (phase, name), ns in seen.items() if self.sampled else ():
             tally[Kind.PLACE, PHASES.index(phase), self.log.name_id(name)] = (1, ns)
         self.log.add(Row(**row | fields), tally)
         self.count += 1

@@ -23,6 +23,13 @@ def test_a_slow_loader_on_a_cpu_costs_its_whole_time(tmp_path):
     assert "Give the DataLoader num_workers" in finding["advice"]
 
 
+@pytest.mark.parametrize(("lesser_ms", "ranks"), [(16, [0, 1]), (4, [1])])
+def test_a_rank_that_the_saving_depends_on_is_named(tmp_path, lesser_ms, ranks):
+    write(tmp_path / "0.json", steps(lesser_ms, 60, wait_ms=40 - lesser_ms), rank=0, world_size=2)
+    write(tmp_path / "1.json", steps(40, 60), rank=1, world_size=2)
+    assert [(f["ranks"], f["cost_ms"]) for f in report_of(tmp_path)["findings"]] == [(ranks, 40)]
+
+
 def test_the_advice_knows_that_there_are_workers(tmp_path):
     events = steps(40, 60, loader=WORKERS)
     assert "Raise num_workers" in report_of(write(tmp_path / "t.json", events))["findings"][0]["advice"]
@@ -127,19 +134,21 @@ def test_a_loader_on_another_thread_is_not_a_wait(tmp_path):
     assert report["findings"] == [] and "data" not in report["step_time"]["phases_ms"]
 
 
-def test_stacks_name_the_slow_function(tmp_path):
+@pytest.mark.parametrize("file", ["data.py", "/home/me/torch/data.py"])
+def test_stacks_name_the_slow_function(tmp_path, file):
     frames = [
         event("python_function", name, start * MS, length * MS)
         for name, start, length in [
             ("train.py(1): <module>", 0, 100),
             ("data.py(9): __getitem__", 1, 38),
-            ("data.py(20): decode", 2, 30),
+            (f"{file}(20): decode", 2, 30),
+            ("torch/utils/data/_utils/collate.py(5): collate", 2, 29),
             ("<built-in function sleep>", 3, 28),
             ("data.py(30): crop", 33, 5),
         ]
     ]
     (finding,) = report_of(write(tmp_path / "t.json", steps(40, 60, count=1) + frames))["findings"]
-    assert finding["where"] == "decode (data.py:20)"
+    assert finding["where"] == f"decode ({file}:20)"
 
 
 @pytest.mark.parametrize(

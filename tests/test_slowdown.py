@@ -88,6 +88,36 @@ def test_work_inside_backward_is_told_from_waiting_there_by_cpu_time(tmp_path):
     assert (finding["ranks"], finding["phase"]) == ([1], "backward")
 
 
+@pytest.mark.parametrize(
+    ("shares", "where", "said"),
+    [
+        ({BACKWARD: 27, AUGMENT: 21, MODEL: 2}, "augment (model.py:8)", "about 21 ms more in augment"),
+        ({ITEM: 27, AUGMENT: 21, MODEL: 2}, "augment (model.py:8)", "about 21 ms more in augment"),
+        ({BACKWARD: 42, MODEL: 8}, "not known", "the forward phase grew by 30."),
+    ],
+)
+def test_unlucky_samples_name_no_function_whose_phase_did_not_grow(tmp_path, shares, where, said):
+    usual = {"shares": {MODEL: 20}} if AUGMENT in shares else {}
+
+    def step_of(_, step):
+        return {"places": plus(AUGMENT, 30), "shares": shares} if step >= 100 else usual
+
+    (finding,), _ = verdict(write_job(tmp_path, 200, step_of))
+    assert (finding["phase"], finding["where"]) == ("forward", where) and said in finding["evidence"]
+
+
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("stalled", [MODEL, ITEM])
+def test_an_earlier_stall_does_not_hide_the_function(tmp_path, timed, stalled):
+    def step_of(rank, step):
+        return {"places": plus(stalled, 5000)} if step == 90 else slowed([0], 100)(rank, step)
+
+    findings, _ = verdict(write_job(tmp_path, 200, step_of, timed=timed))
+    assert [(each["kind"], each["phase"], each["where"]) for each in findings] == [
+        ("slowdown", "forward", "augment (model.py:8)")
+    ]
+
+
 def test_without_samples_the_phase_is_still_named(tmp_path):
     (finding,), _ = verdict(write_job(tmp_path, 200, slowed([3], 100), 4, sampled=False))
     assert (finding["ranks"], finding["phase"], finding["where"]) == ([3], "forward", "not known")

@@ -125,12 +125,13 @@ def test_the_figures_of_a_log_alone(tmp_path, timed):
 def test_a_log_changes_nothing_that_the_traces_say(tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
     before = report_of(run)
-    write_job(tmp_path / "logs", 200, slowed([1], 100, LOAD), 2)
+    write_job(tmp_path / "logs", 200, slowed([1], 100, LOAD), 2, timed=False)
     for rank in range(2):
         shutil.move(tmp_path / f"logs/rank{rank}/steplog", next(run.glob(f"rank{rank}_*")))
     after = report_of(run)
     assert {key for key in after if after[key] != before[key]} == {"step_log", "findings", "checks"}
-    assert after["findings"][-1]["kind"] == "slowdown" and after["findings"][:-1] == before["findings"]
+    assert after["findings"][-1]["kind"] == "slowdown"
+    assert after["findings"][:-1] == [before["findings"][0] | {"where": "Shards.__getitem__ (data.py:12)"}]
     assert [(each["first_step"], each["last_step"], each["ranks"]) for each in after["step_log"]["captures"]] == [
         (2, 3, [0, 1])
     ]
@@ -209,7 +210,8 @@ def test_a_wait_that_the_traced_steps_miss_is_found_in_the_log(tmp_path):
                 time.sleep(0.3 * (step % 15 == 14))
             time.sleep(0.005)
             profiler.step()
-    (finding,) = report_of(tmp_path)["findings"]
+    finding, *others = report_of(tmp_path)["findings"]
+    assert {other["kind"] for other in others} <= {"slow_host_code"}  # the sleep that stands for the step's work
     assert finding["kind"] == "input_bound" and "only now and then" in finding["evidence"]
 
 
@@ -221,3 +223,13 @@ def test_the_headline_is_of_the_steps_after_a_slowdown(tmp_path):
     report = report_of(tmp_path)
     assert [each["state"] for each in report["ranks"][0]["steps"]] == ["earlier"] * 2 + ["complete"] * 2
     assert report["step_time"]["min_ms"] >= 100 and "earlier_steps" in kinds(report)
+
+
+def test_a_log_that_ends_early_does_not_raise_the_share_of_a_later_wait(tmp_path):
+    for rank, steps in enumerate((400, 60)):
+        writer = Writer(tmp_path, rank, 2)
+        for number in range(steps):
+            writer.step(plus(LOAD, 300 * (number >= 100 and number % 3 == 0)))
+        writer.save()
+    (finding,) = report_of(tmp_path)["findings"]
+    assert (finding["kind"], finding["cost_share"]) == ("input_bound", pytest.approx(76 / 95, rel=0.05))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import astuple, dataclass
 
-from stepscope.analysis.timeline import device_activity
-from stepscope.trace.sql import Connection
+from stepscope.analysis.arrays import DeviceEvents
+from stepscope.analysis.timeline import DeviceActivity, device_activity
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,15 @@ class DeviceTime:
         return DeviceTime(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
-def device_times(connection: Connection) -> dict[str | None, DeviceTime]:
+def device_times(work: DeviceEvents, of_all: DeviceActivity) -> dict[str | None, DeviceTime]:
     """By device index. Empty if the capture holds no device work."""
-    devices = connection.execute(
-        """SELECT device, hash(device), max(start_ns + duration_ns) - min(start_ns)
-        FROM device_events GROUP BY device ORDER BY device"""
-    ).fetchall()
+    index, devices = work.numbered(lambda sort: sort.device)
     times = {}
-    for device, key, span in devices:
-        activity = device_activity(connection, f"hash(device) = {key}")
+    for device in sorted(devices, key=lambda device: (device is None, device)):
+        own = index == devices.index(device)
+        activity = of_all if len(devices) == 1 else device_activity(work, own)
         times[device] = DeviceTime(
-            span_ns=span,
+            span_ns=int(work.end[own].max() - work.start[own].min()),
             busy_ns=activity.busy.total,
             compute_ns=activity.compute.total,
             comm_ns=activity.comm.total,

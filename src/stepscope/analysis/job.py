@@ -5,22 +5,27 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import median
 
+from stepscope.analysis.collectives.job import Across, join_ranks
+from stepscope.analysis.collectives.lateness import Team, find_teams
 from stepscope.analysis.flops.options import FlopOptions
 from stepscope.analysis.flops.roofline import add_rooflines
 from stepscope.analysis.hangs.figures import Hang
 from stepscope.analysis.hangs.incidents import find_hangs
-from stepscope.analysis.ranks import RankFigures, RankTables, reduce_rank
+from stepscope.analysis.ranks import RankFigures, RankTables
+from stepscope.analysis.reducing import reduce_ranks
+from stepscope.analysis.running_ahead import with_device_spans
 from stepscope.analysis.steplog.changes import LEAST_RATIO
 from stepscope.analysis.steplog.job import JobLog, read_logs
 from stepscope.analysis.steps import Step
 from stepscope.analysis.tables import Grouping, add_rows
+from stepscope.executor.base import Executor, Failure, InProcess
 from stepscope.runfolder.attempts import Process
 from stepscope.runfolder.manifest import UNDER_WAY, Manifest
 from stepscope.store.dataset import Dataset, Progress
-from stepscope.trace.notices import Notice, number_ranges, numbered, write_runs
-from stepscope.trace.sql import connect
+from stepscope.trace.notices import MIXTURES, Notice, number_ranges, numbered, write_runs
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,17 @@ class Job:
     hangs: list[Hang] | None = None
     """None without a record of the watchdog or a dump of the flight recorder."""
     log: JobLog | None = None
+    across: Across | None = None
+    """None if no trace holds a collective."""
+
+    @cached_property
+    def compared_steps(self) -> set[tuple[int, int, int]]:
+        """The rank, window and number of each complete step."""
+        return {(each.rank, step.window, step.number) for each in self.ranks for step in each.complete_steps}
+
+    @cached_property
+    def teams(self) -> list[Team]:
+        return find_teams(self.across, self.compared_steps) if self.across else []
 
 
 def analyse(
@@ -44,19 +60,21 @@ def analyse(
     progress: Progress,
     options: FlopOptions | None = None,
 ) -> Job:
-    present = sorted({capture.rank for capture in dataset.captures})
-    captures = dataset.of_ranks(only)
-    ranks, tables = [], RankTables()
-    with connect() as connection:
-        for _, group in itertools.groupby(captures, key=lambda capture: capture.rank):
-            figures, more = reduce_rank(connection, list(group), grouping, options or FlopOptions())
-            ranks.append(figures)
-            add_rows(tables.operators, more.operators)
-            add_rows(tables.kernels, more.kernels)
-            tables.modules.add(more.modules)
-            add_rooflines(tables.roofline, more.roofline)
-            progress("Analysing", len(ranks), len(present if only is None else only))
+    ranks, tables, failures = [], RankTables(), dict[int, Failure]()
+    for rank, result in reduce_ranks(dataset, dataset.of_ranks(only), grouping, options or FlopOptions(), progress):
+        if isinstance(result, Failure):
+            failures[rank] = result
+            continue
+        figures, more = result
+        ranks.append(figures)
+        add_rows(tables.operators, more.operators)
+        add_rows(tables.kernels, more.kernels)
+        tables.modules.add(more.modules)
+        add_rooflines(tables.roofline, more.roofline)
+    for rank, failure in failures.items() if not ranks else ():
+        failure.give_up(failure.about(dataset.of_ranks([rank])[0].source, "analyse"))
 
+    present = sorted({capture.rank for capture in dataset.captures})
     sizes = {(each.manifest or each.header).world_size or 0 for each in dataset.captures} - {0}
     if not dataset.captures:
         sizes = {manifest.world_size for manifest in dataset.manifests} - {0}
@@ -75,15 +93,21 @@ def analyse(
         notices.append(Notice("missing_ranks", message))
     by_rank = [(manifest.rank, _manifest_notices(manifest)) for manifest in dataset.manifests]
     by_rank += [(figures.rank, figures.notices) for figures in ranks]
+    for rank, failure in failures.items():
+        message = f"The trace could not be analysed ({failure.cause}). The verdict is limited to the other ranks."
+        by_rank.append((rank, [Notice("rank_not_analysed", message)]))
     several = len({rank for rank, _ in by_rank}) > 1
     notices += _merged(by_rank, name_ranks=several)
-    return Job(
-        world_size, ranks, tables, notices, dataset.processes, hangs=find_hangs(dataset.stalls, dataset.processes)
-    )
+    mixed = any(notice.kind in MIXTURES for notice in notices)
+    across = None if mixed else join_ranks([figures.calls for figures in ranks], world_size)
+    notices += across.notices if across else []
+    hangs = find_hangs(dataset.stalls, dataset.processes)
+    ranks = with_device_spans(ranks, across)
+    return Job(world_size, ranks, tables, notices, dataset.processes, hangs=hangs, across=across)
 
 
-def with_log(job: Job, progress: Progress) -> Job:
-    log, notices = read_logs(job.processes, progress)
+def with_log(job: Job, progress: Progress, executor: Executor | None = None) -> Job:
+    log, notices = read_logs(job.processes, progress, executor or InProcess())
     job = replace(job, log=log, notices=job.notices + notices)
     return _since(job, log.turn.first_step) if log and log.turn and not log.turn.change.ended else job
 

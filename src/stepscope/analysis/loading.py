@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
-from stepscope.trace.sql import Connection, fetch_row
+import numpy as np
 
-_FRAME = re.compile(r"(.+)\((\d+)\): (.+)")
+from stepscope.analysis.arrays import Arrays, HostEvents, HostSort
+from stepscope.trace.frames import FRAME, is_plumbing, readable
+from stepscope.trace.intervals import Ints
+from stepscope.trace.schema import PHASES
 
 
 @dataclass(frozen=True)
@@ -18,34 +22,41 @@ class Loading:
     time_ns: int
 
 
-def describe_loading(connection: Connection) -> Loading | None:
+def describe_loading(arrays: Arrays) -> Loading | None:
     """None if the training thread has no data ranges."""
-    (time_ns,) = fetch_row(connection, "SELECT sum(duration_ns) FROM phase_spans WHERE phase = 'data'")
+    time_ns = arrays.phases.spans("data").total
     if not time_ns:
         return None
-    ranges = connection.execute(
-        """SELECT kind, name, loader FROM host_events WHERE role = 'data' AND phase = 'data'
-        GROUP BY ALL ORDER BY sum(duration_ns) DESC, name"""
-    ).fetchall()
+    host = arrays.host
+    rows = host.rows(lambda sort: sort.role == "data")
+    totals = Counter[tuple[str, str, str | None]]()
+    for sort, ns in _by_sort(host, rows[arrays.phases.at(host.start[rows]) == PHASES.index("data")]):
+        totals[sort.kind, sort.name, sort.loader] += ns
+    ranges = sorted(totals, key=lambda key: (-totals[key], key[1]))
     mode = next((loader for _, _, loader in ranges if loader in ("inline", "workers")), None)
     # With workers, the training thread's frames only show it waiting on a queue.
-    frame = None if mode == "workers" else _slowest_frame(connection, time_ns)
+    frame = None if mode == "workers" else _slowest_frame(arrays, time_ns)
     described = next((name for kind, name, _ in ranges if kind == "phase"), None)
     return Loading(frame or described or ("DataLoader" if mode else ranges[0][1]), mode, time_ns)
 
 
-def _slowest_frame(connection: Connection, data_ns: int) -> str | None:
+def _slowest_frame(arrays: Arrays, data_ns: int) -> str | None:
     """The innermost Python function outside torch that holds over half of the data phase."""
-    frames = connection.execute(
-        f"""SELECT name FROM host_events
-        JOIN (SELECT DISTINCT process, thread FROM host_events WHERE role = 'data') USING (process, thread)
-        ASOF JOIN (SELECT start_ns AS opens, start_ns + duration_ns AS closes FROM phase_spans WHERE phase = 'data')
-            ON start_ns >= opens
-        WHERE kind = 'python' AND start_ns + duration_ns <= closes
-        GROUP BY name HAVING sum(duration_ns) > {data_ns // 2} ORDER BY sum(duration_ns), name"""
-    ).fetchall()
-    for (name,) in frames:
-        frame = _FRAME.fullmatch(name)
-        if frame and not re.search(r"(^|/)(torch|stepscope)/|^<", frame[1]):
-            return f"{frame[3]} ({frame[1]}:{frame[2]})"
+    host, data = arrays.host, arrays.phases.spans("data")
+    threads = {sort.thread_key for sort in host.sorts if sort.role == "data"}
+    rows = host.rows(lambda sort: sort.kind == "python" and sort.thread_key in threads)
+    span = np.searchsorted(data.starts, host.start[rows], "right") - 1
+    totals = Counter[str]()
+    for sort, ns in _by_sort(host, rows[(span >= 0) & (host.end[rows] <= data.ends[span])]):
+        totals[sort.name] += ns
+    for _, name in sorted((ns, name) for name, ns in totals.items() if ns > data_ns // 2):
+        frame = re.match(FRAME, name)
+        if frame and not (is_plumbing(frame[1]) or frame[1].startswith("<")):
+            return readable(name)
     return None
+
+
+def _by_sort(host: HostEvents, rows: Ints) -> list[tuple[HostSort, int]]:
+    """The sorts among `rows`, each with its time."""
+    times = np.bincount(host.sort[rows], host.end[rows] - host.start[rows])
+    return [(host.sorts[sort], int(times[sort])) for sort in np.flatnonzero(np.bincount(host.sort[rows]))]

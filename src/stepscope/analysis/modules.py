@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from stepscope.analysis.arrays import HostEvents
 from stepscope.trace.modules import SEPARATOR
 from stepscope.trace.sql import Connection
 
@@ -29,13 +30,18 @@ class Modules:
         self.classes |= more.classes
 
 
-def measure_modules(connection: Connection) -> Modules:
+def measure_modules(connection: Connection, host: HostEvents) -> Modules:
     """Needs the tables of `flops.tally`. Collectives are left out: they serve many modules, and mostly wait."""
     modules = Modules()
+    if host.any(lambda sort: sort.kind == "module"):
+        marks = "kind = 'module'"
+    elif host.any(lambda sort: sort.kind == "python" and sort.role == "forward"):
+        marks = "kind = 'python' AND role = 'forward'"
+    else:
+        return modules
     ranges = connection.execute(
-        """SELECT module, min(name), count(*) FILTER (phase != 'backward') FROM host_events
-        WHERE module IS NOT NULL AND (kind = 'module' OR kind = 'python' AND role = 'forward'
-            AND NOT EXISTS (FROM host_events WHERE kind = 'module')) GROUP BY module"""
+        f"""SELECT module, min(name), count(*) FILTER (phase != 'backward') FROM host_events
+        WHERE module IS NOT NULL AND {marks} GROUP BY module"""
     ).fetchall()
     if not ranges:
         return modules

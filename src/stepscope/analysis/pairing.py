@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from statistics import fmean
 
 from stepscope.analysis.ranks import RankFigures
 from stepscope.analysis.steps import Step
@@ -26,3 +27,9 @@ def pair_steps(ranks: Iterable[RankFigures]) -> list[JobStep]:
                 paired.setdefault((seen[step.number], step.number), {})[figures.rank] = step
     most = max(map(len, paired.values()), default=0)
     return [paired[key] for key in sorted(paired) if len(paired[key]) == most]
+
+
+def job_step_ns(steps: list[JobStep]) -> float:
+    """The mean of all ranks, but at least the busiest one's work, as ranks need not wait for one another."""
+    mean = fmean(own.span.ns for step in steps for own in step.values())
+    return max(mean, fmean(max(own.span.busy_ns for own in step.values()) for step in steps))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from statistics import median
 
+import numpy as np
+
+from stepscope.analysis.arrays import NO_CORRELATION, Arrays, DeviceEvents
+from stepscope.analysis.collectives.losses import check_collectives
 from stepscope.analysis.steps import Step
 from stepscope.store.dataset import Capture
-from stepscope.trace.notices import Notice, counted, numbered
+from stepscope.trace.intervals import Flags, Ints, listed
+from stepscope.trace.notices import TOLERATED_LOSS, Notice, counted, numbered
 from stepscope.trace.sql import Connection, fetch_row
-
-_LOST_SHARE = 0.02
-"""Healthy ROCm traces lack up to about half a percent of their kernels."""
 
 _NOISE_NS = 10_000_000
 
@@ -18,11 +20,9 @@ _OVERRUN_NS = 1_000_000
 """Neighbours on a stream overlap by microseconds in healthy traces."""
 
 
-def check_capture(connection: Connection, capture: Capture) -> list[Notice]:
+def check_capture(connection: Connection, arrays: Arrays, capture: Capture) -> list[Notice]:
     """The reader's notices, and those that the tables show."""
-    events, device_events = fetch_row(
-        connection, "SELECT (SELECT count(*) FROM host_events), (SELECT count(*) FROM device_events)"
-    )
+    events, device_events = len(arrays.host), len(arrays.device)
     notices = list(capture.header.notices)
     unread = any(notice.kind == "unread_events" for notice in notices)
     if not events + device_events and not unread:
@@ -31,7 +31,12 @@ def check_capture(connection: Connection, capture: Capture) -> list[Notice]:
         message = "Nothing was recorded. The profiler may have been stopped before its first active step."
         return [*notices, Notice("no_events", message)]
     if device_events:
-        notices += _check_launches(connection) + _check_streams(connection)
+        launches = arrays.host.rows(lambda sort: sort.launches)
+        lacks_work = _lack_work(arrays, launches)
+        if lacks_work.any():
+            notices += _check_launches(len(launches), int(lacks_work.sum()))
+            notices += check_collectives(arrays, launches, lacks_work)
+        notices += _check_streams(arrays.device)
     elif unread:
         message = "No device work was read, but it may be among the events left out, so device time is unknown."
         notices.append(Notice("no_device_events", message))
@@ -41,7 +46,7 @@ def check_capture(connection: Connection, capture: Capture) -> list[Notice]:
             "is unknown. Record with the device's activity on, and not under another GPU profiler."
         )
         notices.append(Notice("no_device_events", message))
-    return notices + _check_steps(connection)
+    return notices + _check_steps(arrays)
 
 
 def check_evenness(steps: list[Step]) -> list[Notice]:
@@ -57,35 +62,39 @@ def check_evenness(steps: list[Step]) -> list[Notice]:
     return [Notice("uneven_steps", message)]
 
 
-def _check_launches(connection: Connection) -> list[Notice]:
-    launches, lost = fetch_row(
-        connection,
-        """SELECT count(*), count(*) FILTER (work.correlation_id IS NULL) FROM host_events
-        LEFT JOIN (SELECT DISTINCT correlation_id FROM device_events) AS work USING (correlation_id)
-        WHERE launches""",
+def _lack_work(arrays: Arrays, launches: Ints) -> Flags:
+    wanted = arrays.host.correlation[launches]
+    return np.asarray(
+        (wanted == NO_CORRELATION) | ~listed(wanted, arrays.device.correlation[_correlated(arrays.device)])
     )
+
+
+def _correlated(work: DeviceEvents) -> Ints:
+    return np.flatnonzero(work.correlation != NO_CORRELATION)
+
+
+def _check_launches(launches: int, lost: int) -> list[Notice]:
     text = f"{lost:,} of {launches:,} launches have no kernel in the trace"
     if lost > max(launches / 2, 1):  # one can be lost at the edge of any capture
         return [Notice("most_kernels_missing", f"{text}, so busy time is a lower bound and idle time is unknown.")]
-    if lost > _LOST_SHARE * launches:
+    if lost > TOLERATED_LOSS * launches:
         return [Notice("missing_kernels", f"{text}, so busy time is too low, and idle time supports no verdict.")]
-    return [Notice("few_missing_kernels", f"{text}, so idle time may be slightly high.")] if lost else []
+    return [Notice("few_missing_kernels", f"{text}, so idle time may be slightly high.")]
 
 
-def _check_streams(connection: Connection) -> list[Notice]:
-    count, name = fetch_row(
-        connection,
-        f"""SELECT count(*), arg_max(name, duration_ns) FROM (
-            SELECT name, duration_ns, start_ns + duration_ns - lead(start_ns + duration_ns)
-                OVER (PARTITION BY device, stream ORDER BY start_ns, duration_ns) AS overrun
-            FROM device_events WHERE correlation_id IS NOT NULL
-            -- The branches of a graph run side by side under one stream id.
-            QUALIFY correlation_id != lead(correlation_id)
-                OVER (PARTITION BY device, stream ORDER BY start_ns, duration_ns))
-        WHERE overrun > {_OVERRUN_NS}""",
-    )
-    if not count:
+def _check_streams(work: DeviceEvents) -> list[Notice]:
+    rows = _correlated(work)
+    if (work.end - work.start).max() <= _OVERRUN_NS:
         return []
+    stream, _ = work.numbered(lambda sort: (sort.device, sort.stream))
+    rows = rows[np.lexsort((work.end[rows], work.start[rows], stream[rows]))]
+    own, following = rows[:-1], rows[1:]
+    overruns = (stream[own] == stream[following]) & (work.end[own] - work.end[following] > _OVERRUN_NS)
+    # The branches of a graph run side by side under one stream id.
+    long = own[overruns & (work.correlation[own] != work.correlation[following])]
+    if not len(long):
+        return []
+    count, name = len(long), work.sorts[work.sort[long[(work.end - work.start)[long].argmax()]]].name
     message = (
         f"{counted(count, 'device event')} ran on past the end of the next on the same stream (the longest: "
         f"{name[:60]}). Such durations cannot be right, and the device totals include them."
@@ -93,14 +102,13 @@ def _check_streams(connection: Connection) -> list[Notice]:
     return [Notice("overlong_kernels", message)]
 
 
-def _check_steps(connection: Connection) -> list[Notice]:
-    notices = []
-    states = dict(connection.execute("SELECT state, list(step) FROM steps GROUP BY state").fetchall())
-    ranges, unfinished, example = fetch_row(
-        connection,
-        """SELECT count(*) FILTER (kind = 'step'), count(*) FILTER (cut), min(name) FILTER (cut)
-        FROM (SELECT kind, name, NOT finished AND kind IN ('mark', 'operator') AS cut FROM host_events)""",
-    )
+def _check_steps(arrays: Arrays) -> list[Notice]:
+    notices, host = [], arrays.host
+    states: dict[str, list[int]] = {}
+    for number, state in zip(arrays.steps.numbers, arrays.steps.states, strict=True):
+        states.setdefault(state, []).append(number)
+    ranges = len(host.rows(lambda sort: sort.kind == "step"))
+    cut = host.sort[host.where(lambda sort: sort.finished is False and sort.kind in ("mark", "operator"))]
     if not states:
         message = (
             "The trace marks no steps, so per-step figures are unavailable. Record with stepscope run, or give "
@@ -117,7 +125,8 @@ def _check_steps(connection: Connection) -> list[Notice]:
         if state in states:
             message = f"Left out of the means: {numbered('step', states[state])}, {why}."
             notices.append(Notice(f"{state}_steps", message))
-    if unfinished:
+    if unfinished := len(cut):
+        example = min(host.sorts[sort].name for sort in cut.tolist())
         message = (
             f"{counted(unfinished, 'range')} (such as {example[:60]}) cut off by the end of recording: "
             "their totals are lower bounds, and their means leave those calls out."

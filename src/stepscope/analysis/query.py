@@ -6,6 +6,7 @@ import glob
 import re
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from stepscope.store.dataset import Dataset
 from stepscope.store.views import open_together
 from stepscope.trace.notices import Notice
 from stepscope.trace.schema import CAPTURES, TABLES, WARNINGS
-from stepscope.trace.sql import Connection, connect, create_table, literals
+from stepscope.trace.sql import Connection, connect, create_table, interrupt_until_done, literals
 
 _WANTS_WARNINGS = re.compile(rf"(?i){WARNINGS.name}|show|information_schema|duckdb_")
 
@@ -37,14 +38,30 @@ def run_query(
             query.encode()
             if not connection.extract_statements(query):
                 raise UsageError("the query is empty; try: SELECT * FROM steps")
-            result = connection.execute(query, parameters)
-            return [column[0] for column in result.description or ()], result.fetchall()
+            return _interruptibly(connection, query, parameters)
         except UnicodeError:
             raise UsageError("the query is not valid UTF-8") from None
         except duckdb.PermissionException:
             raise UsageError("a query sees the trace's tables alone: no file, address or extension") from None
         except duckdb.Error as error:
             raise UsageError(_in_one_line(error)) from None
+
+
+def _interruptibly(
+    connection: Connection, query: str, parameters: Sequence[Any]
+) -> tuple[list[str], list[tuple[Any, ...]]]:
+    """While DuckDB waits for one of its own threads, it does not look for Ctrl-C."""
+
+    def fetch() -> tuple[list[str], list[tuple[Any, ...]]]:
+        result = connection.execute(query, parameters)
+        return [column[0] for column in result.description or ()], result.fetchall()
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(fetch)
+        try:
+            return answer.result()
+        finally:
+            interrupt_until_done(connection, answer)
 
 
 def _shut_in(connection: Connection, dataset: Dataset) -> None:

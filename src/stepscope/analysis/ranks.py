@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stepscope.analysis.arrays import Arrays, read_arrays
+from stepscope.analysis.collectives.figures import Calls
+from stepscope.analysis.collectives.measure import measure_calls
 from stepscope.analysis.device import DeviceTime, device_times
 from stepscope.analysis.flops.options import FlopOptions
 from stepscope.analysis.flops.rank import MatrixWork, finish_rank, why_no_flops
@@ -13,6 +16,10 @@ from stepscope.analysis.flops.rating import Flops
 from stepscope.analysis.flops.roofline import Rooflines
 from stepscope.analysis.flops.tally import Setting, add_capture, side_of
 from stepscope.analysis.flops.totals import Tally
+from stepscope.analysis.gaps.figures import Gaps
+from stepscope.analysis.gaps.measure import measure_gaps
+from stepscope.analysis.hostcode.figures import Pause
+from stepscope.analysis.hostcode.pauses import find_pauses
 from stepscope.analysis.loading import Loading, describe_loading
 from stepscope.analysis.memory.figures import Memory
 from stepscope.analysis.memory.measure import check_memory, measure_memory
@@ -23,8 +30,9 @@ from stepscope.analysis.tables import Grouping, Rows, add_rows, kernel_rows, ope
 from stepscope.analysis.timeline import device_activity, host_activity
 from stepscope.readers.base import SNAPSHOT
 from stepscope.store.dataset import Capture, short_names
+from stepscope.trace.beside import beside
 from stepscope.trace.notices import DEVICE_HOLES, HOLES, Notice, numbered
-from stepscope.trace.sql import Connection
+from stepscope.trace.sql import Connection, quiet_cursor
 
 _DATED_FROM_NS = 10**18
 """Earlier times count from a boot, or from the start of the trace."""
@@ -42,6 +50,10 @@ class RankFigures:
     """Whole captures, for those that mark no steps."""
     device_time: DeviceTime | None = None
     device_pace_ns: int | None = None
+    gaps: list[Gaps] = field(default_factory=list)
+    pauses: dict[int, list[Pause]] = field(default_factory=dict)
+    """By window, for those that could be checked."""
+    calls: list[Calls] = field(default_factory=list)
     loading: Loading | None = None
     flops: Flops | None = None
     flops_unavailable: str | None = None
@@ -69,26 +81,24 @@ def reduce_rank(
     figures, tables, tally = RankFigures(captures[0].rank), RankTables(), Tally()
     snapshots = [capture for capture in captures if capture.header.format == SNAPSHOT]
     traces = [capture for capture in captures if capture.header.format != SNAPSHOT]
-    extents = []
-    for capture in traces:
-        capture.open(connection)
-        extents.append(extent(connection))
+    # A single capture needs no place in an order.
+    extents = [_extent(connection, capture) if len(traces) > 1 else None for capture in traces]
     order = sorted(range(len(traces)), key=lambda index: extents[index] or (0, 0))
     recorded_until, names = None, short_names(captures)
     process_of_step: dict[int, str | None] = {}
     blended = len({id(capture.manifest) for capture in captures if capture.manifest}) > 1
     blended |= len({capture.header.pid for capture in captures} - {None}) > 1
     for window, index in enumerate(order):
-        capture, bounds = traces[index], extents[index]
-        if len(traces) > 1:
-            capture.open(connection)
+        capture = traces[index]
+        capture.open(connection)
+        arrays = read_arrays(connection)
+        bounds = arrays.extent
         prefix = f"{names[capture.source]}: " if len(traces) > 1 else ""
-        has_device = _add_capture(connection, capture, window, bounds, figures, tally, prefix)
-        add_rows(tables.operators, operator_rows(connection, capture.rank, grouping, has_device))
-        add_rows(tables.kernels, kernel_rows(connection, capture.rank, grouping))
-        tables.modules.add(measure_modules(connection))
-        query = "SELECT step_label, process FROM host_events WHERE id IN (SELECT id FROM steps)"
-        for number, process in connection.execute(query).fetchall():
+        _add_capture(connection, arrays, capture, window, grouping, figures, tables, tally, prefix)
+        marks = arrays.host.rows(lambda sort: sort.kind == "step")
+        sorts = dict(zip(arrays.host.id[marks].tolist(), arrays.host.sort[marks].tolist(), strict=True))
+        for number, step in zip(arrays.steps.numbers, arrays.steps.id.tolist(), strict=True):
+            process = arrays.host.sorts[sorts[step]].process
             blended |= process_of_step.setdefault(number, process) != process
         if bounds is not None:
             if recorded_until is not None and bounds[0] < recorded_until:
@@ -112,23 +122,29 @@ def reduce_rank(
     return figures, tables
 
 
+def _extent(connection: Connection, capture: Capture) -> tuple[int, int] | None:
+    capture.open(connection)
+    return extent(connection)
+
+
 def _add_capture(
     connection: Connection,
+    arrays: Arrays,
     capture: Capture,
     window: int,
-    bounds: tuple[int, int] | None,
+    grouping: Grouping,
     figures: RankFigures,
+    tables: RankTables,
     tally: Tally,
     prefix: str,
-) -> bool:
-    """Return whether the capture holds device work."""
-    notices = check_capture(connection, capture)
+) -> None:
+    bounds, notices = arrays.extent, check_capture(connection, arrays, capture)
     figures.notices += [Notice(notice.kind, prefix + notice.message) for notice in notices]
-    figures.memory += measure_memory(connection, len(figures.files), notices)
     figures.files.append(capture.source)
     figures.host = figures.host or capture.header.host
 
-    times = device_times(connection)
+    activity = device_activity(arrays.device)
+    times = device_times(arrays.device, activity)
     for device, time in times.items():
         figures.device_time = figures.device_time + time if figures.device_time else time
         figures.device = figures.device or capture.header.device_names.get(device or "")
@@ -136,30 +152,50 @@ def _add_capture(
     if not times and not holes and bounds is not None and not capture.header.device_names:
         figures.device = figures.device or "cpu"
 
-    host = host_activity(connection, device_unknown=holes)
-    device_timeline = device_activity(connection) if times and not holes else None
+    host = host_activity(arrays, device_unknown=holes)
+    device_timeline = activity if times and not holes else None
     irregular = capture.manifest.irregular_steps if capture.manifest else []
     trusted = not holes and not any(notice.kind in HOLES for notice in notices)
-    steps = measure_steps(connection, host, device_timeline, window=window, irregular=irregular, trusted=trusted)
-    figures.steps += steps
-    pace = None if device_timeline is None else device_pace(connection)
-    side = side_of(bool(times), notices)
-    add_capture(connection, Setting(side, steps, pace, host.waiting, capture.header.device_names), tally)
+    steps = measure_steps(arrays, host, device_timeline, window=window, irregular=irregular, trusted=trusted)
+    on_device = any(time.comm_ns for time in times.values())
+    pace = None if device_timeline is None else device_pace(arrays)
+
+    def explain() -> list[Step]:
+        explained, idle = steps, None
+        if device_timeline is not None and trusted:
+            explained, gaps, idle = measure_gaps(arrays, host, device_timeline, steps, window)
+            if gaps is not None:
+                figures.gaps.append(gaps)
+                figures.notices += [Notice(notice.kind, prefix + notice.message) for notice in gaps.notices]
+        if trusted and (idle or not times) and (pauses := find_pauses(arrays, host, explained, idle)) is not None:
+            figures.pauses[window] = pauses
+        calls = measure_calls(cursor, arrays, capture, host, device_timeline, explained, window, on_device, trusted)
+        figures.calls += [calls] if calls else []
+        return explained
+
+    with quiet_cursor(connection) as cursor, beside(len(arrays.host), explain, cursor) as explained:
+        figures.memory += measure_memory(connection, arrays.host, len(figures.files) - 1, notices)
+        setting = Setting(side_of(bool(times), notices), steps, pace, host.waiting, capture.header.device_names)
+        add_capture(connection, arrays, setting, tally)
+        add_rows(tables.operators, operator_rows(connection, capture.rank, grouping, bool(times)))
+        add_rows(tables.kernels, kernel_rows(connection, capture.rank, grouping) if times else {})
+        tables.modules.add(measure_modules(connection, arrays.host))
+        figures.steps += explained()
     if pace:
         figures.device_pace_ns = max(pace, figures.device_pace_ns or 0)
         message = "The host ran ahead of the device, so its steps here are shorter than the job can sustain."
         figures.notices.append(Notice("host_runs_ahead", message))
     if not steps and bounds is not None and all(notice.kind != "kernels_only" for notice in notices):
         figures.stretches.append(measure_stretch(host, device_timeline, *bounds))
-    loading = describe_loading(connection)
+    loading = describe_loading(arrays)
     if loading and (figures.loading is None or loading.time_ns > figures.loading.time_ns):
         figures.loading = loading
-    return bool(times)
 
 
 def _add_snapshot(connection: Connection, capture: Capture, name: str, figures: RankFigures) -> None:
     capture.open(connection)
-    measured, notices = measure_memory(connection, len(figures.files), capture.header.notices), capture.header.notices
+    notices = capture.header.notices
+    measured = measure_memory(connection, None, len(figures.files), notices)
     if not measured:
         notices = [*notices, Notice("no_events", "The snapshot is empty, as the device had not been used yet.")]
     figures.notices += [Notice(notice.kind, f"{name}: {notice.message}") for notice in notices]

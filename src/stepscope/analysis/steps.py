@@ -8,9 +8,22 @@ from statistics import fmean
 
 import numpy as np
 
+from stepscope.analysis.arrays import Arrays
+from stepscope.analysis.gaps.figures import StepGaps
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
 from stepscope.trace.intervals import Ints, Spans
 from stepscope.trace.sql import Connection, fetch_row
+
+_NO_WORK = -(2**63)
+AHEAD = 1.1
+"""A host runs ahead if its device takes this many times as long over the same steps."""
+
+
+@dataclass(frozen=True)
+class Span:
+    ns: int
+    busy_ns: int
+    """Without the time in which only a collective was running."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,19 @@ class Step:
     restarts_loader: bool
     trusted: bool
     """Its capture is whole enough for a verdict."""
+    gaps: StepGaps | None = None
+    """None without a device, or if the capture is not whole."""
+    device_span: Span | None = None
+    """The step as the device went through it, if the host ran ahead in a job with collectives."""
 
     @property
     def duration_ns(self) -> int:
         return self.breakdown.total_ns
+
+    @property
+    def span(self) -> Span:
+        """What to compare with the same step on other ranks."""
+        return self.device_span or Span(self.duration_ns, self.duration_ns - self.breakdown.waiting_ns)
 
     @property
     def complete(self) -> bool:
@@ -57,7 +79,7 @@ class Step:
 
 
 def measure_steps(
-    connection: Connection,
+    arrays: Arrays,
     host: HostActivity,
     device: DeviceActivity | None,
     *,
@@ -66,47 +88,51 @@ def measure_steps(
     trusted: bool,
 ) -> list[Step]:
     """Pass no `device` unless its timeline can be trusted."""
-    rows = connection.execute(
-        """SELECT step, state, start_ns, duration_ns,
-            (SELECT sum(duration_ns) FROM device_events WHERE step_id = steps.id),
-            id IN (SELECT step_id FROM host_events AS sign WHERE loader = 'restart' AND step_id IS NOT NULL
-                AND NOT EXISTS (FROM host_events WHERE id = sign.parent_id AND kind = 'operator'))
-        FROM steps ORDER BY start_ns"""
-    ).fetchall()
-    launches_known = device is not None and any(row[4] is not None for row in rows)
-    starts = np.array([row[2] for row in rows], np.int64)
-    breakdowns = _break_down(host, device, starts, starts + np.array([row[3] for row in rows], np.int64))
+    marked, work, events = arrays.steps, arrays.device, arrays.host
+    launched = np.zeros(len(marked.id) + 1, np.int64)
+    np.add.at(launched, work.step, work.end - work.start)
+    launches_known = device is not None and (work.step >= 0).any()
+    signs = events.rows(lambda sort: sort.loader == "restart")
+    parents = events.parent[signs]
+    in_operator = (parents >= 0) & events.values(lambda sort: sort.kind == "operator", parents, np.bool_)
+    restarting = set(marked.at(events.start[signs[~in_operator]]).tolist())
+    breakdowns = _break_down(host, device, marked.start, marked.end)
     return [
         Step(
             number=number,
             window=window,
             state="irregular" if number in irregular else state,
             breakdown=breakdown,
-            device_work_ns=(work or 0) if launches_known else None,
-            restarts_loader=restarts or number == 0,
+            device_work_ns=int(launched[index]) if launches_known else None,
+            restarts_loader=index in restarting or number == 0,
             trusted=trusted,
         )
-        for (number, state, _, _, work, restarts), breakdown in zip(rows, breakdowns, strict=True)
+        for index, (number, state, breakdown) in enumerate(zip(marked.numbers, marked.states, breakdowns, strict=True))
     ]
 
 
-def device_pace(connection: Connection) -> int | None:
+def work_ends(arrays: Arrays) -> Ints:
+    """When the device work of each step ended, or _NO_WORK."""
+    ends = np.full(len(arrays.steps.id) + 1, _NO_WORK)
+    np.maximum.at(ends, arrays.device.step, arrays.device.end)
+    return ends[:-1]
+
+
+def device_pace(arrays: Arrays) -> int | None:
     """The device's time for each step, if that is over a tenth more than the host's.
 
     A host that never synchronises fills the launch queue at its own speed, so a few steps of it can
     look much shorter than steps are in the long run.
     """
-    ends = connection.execute(
-        """SELECT steps.start_ns + steps.duration_ns, steps.duration_ns, max(work.start_ns + work.duration_ns)
-        FROM steps LEFT JOIN device_events AS work ON work.step_id = steps.id
-        WHERE state = 'complete' GROUP BY steps.id, 1, 2 ORDER BY 1"""
-    ).fetchall()
-    if len(ends) < 2 or ends[0][2] is None or ends[-1][2] is None:
+    marked = arrays.steps
+    columns = (marked.end.tolist(), (marked.end - marked.start).tolist(), work_ends(arrays).tolist())
+    ends = sorted(row for *row, state in zip(*columns, marked.states, strict=True) if state == "complete")
+    if len(ends) < 2 or _NO_WORK in (ends[0][2], ends[-1][2]):
         return None
     # From end to end, since a lag that stays the same costs nothing.
     on_host, on_device = (ends[-1][column] - ends[0][column] for column in (0, 2))
     pace = int(on_device) // (len(ends) - 1)
-    return pace if on_device > on_host and pace > 1.1 * fmean(duration for _, duration, _ in ends) else None
+    return pace if on_device > on_host and pace > AHEAD * fmean(duration for _, duration, _ in ends) else None
 
 
 def extent(connection: Connection) -> tuple[int, int] | None:
@@ -154,7 +180,7 @@ def _break_down(host: HostActivity, device: DeviceActivity | None, starts: Ints,
     bounds = Spans.of(starts, ends)
 
     def measured(spans: Spans) -> list[int]:
-        return [int(length) for length in (spans & bounds).within(starts, ends)]
+        return list((spans & bounds).within(starts, ends).tolist())
 
     by_phase = {name: measured(spans) for name, spans in host.phases.items()}
     by_part = {name: measured(spans) for name, spans in parts.items()}

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from stepscope.trace.intervals import Spans
+import numpy as np
+
+from stepscope.analysis.arrays import Arrays, DeviceEvents, HostEvents
+from stepscope.trace.intervals import Flags, Spans
 from stepscope.trace.schema import PHASES
-from stepscope.trace.sql import Connection, fetch_ints, literal
 
 
 @dataclass(frozen=True)
@@ -15,15 +18,15 @@ class DeviceActivity:
     comm: Spans
     copy: Spans
 
-    @property
+    @cached_property
     def busy(self) -> Spans:
         return self.compute | self.comm | self.copy
 
-    @property
+    @cached_property
     def exposed_comm(self) -> Spans:
         return self.comm - self.compute
 
-    @property
+    @cached_property
     def exposed_copy(self) -> Spans:
         return self.copy - self.compute - self.comm
 
@@ -38,34 +41,32 @@ class HostActivity:
     None if the job has a device whose collectives the trace does not show."""
 
 
-def spans_of(connection: Connection, rows: str) -> Spans:
-    """The union of `rows`: a table with start_ns and duration_ns, and perhaps a WHERE."""
-    columns = fetch_ints(connection, f"SELECT start_ns AS first, start_ns + duration_ns AS last FROM {rows}")
-    return Spans.of(columns["first"], columns["last"])
+def device_activity(work: DeviceEvents, chosen: Flags | bool = True) -> DeviceActivity:
+    def spans(*kinds: str) -> Spans:
+        return work.spans(work.where(lambda sort: sort.kind in kinds) & chosen)
+
+    return DeviceActivity(spans("kernel", "memset"), spans("collective"), spans("copy"))
 
 
-def device_activity(connection: Connection, condition: str = "true") -> DeviceActivity:
-    return DeviceActivity(
-        *(
-            spans_of(connection, f"device_events WHERE {condition} AND kind IN ({kinds})")
-            for kinds in ("'kernel', 'memset'", "'collective'", "'copy'")
-        )
-    )
-
-
-def host_activity(connection: Connection, *, device_unknown: bool) -> HostActivity:
-    phases = {phase: spans_of(connection, f"phase_spans WHERE phase = {literal(phase)}") for phase in PHASES[:-1]}
-    phases["other"] = ~spans_of(connection, "phase_spans")
-    waiting = spans_of(connection, "host_events WHERE kind = 'collective'")
+def host_activity(arrays: Arrays, *, device_unknown: bool) -> HostActivity:
+    phases = {phase: arrays.phases.spans(phase) for phase in PHASES[:-1]}
+    phases["other"] = ~Spans.of(arrays.phases.start, arrays.phases.end)
+    collectives = arrays.host.where(lambda sort: sort.kind == "collective")
+    waiting = arrays.host.spans(collectives)
     if len(waiting):
-        # An operator that calls a collective, as a custom autograd function does, waits inside itself.
-        working = spans_of(
-            connection,
-            """(FROM host_events WHERE kind = 'operator') AS operator
-            ASOF LEFT JOIN (SELECT thread, start_ns AS calls_at FROM host_events WHERE kind = 'collective') AS next
-                ON operator.thread = next.thread AND operator.start_ns <= next.calls_at
-            WHERE calls_at IS NULL OR calls_at >= start_ns + duration_ns""",
-        )
-        waiting = waiting - working - phases["data"]
+        waiting = waiting - _working(arrays.host, collectives) - phases["data"]
     seen = {phase: spans for phase, spans in phases.items() if len(spans)}
     return HostActivity(seen, None if device_unknown else waiting)
+
+
+def _working(host: HostEvents, collectives: Flags) -> Spans:
+    """An operator that calls a collective, as a custom autograd function does, waits inside itself."""
+    rows = host.rows(lambda sort: sort.kind == "operator")
+    thread, _ = host.numbered(lambda sort: sort.thread)
+    works, of_rows = np.ones(len(rows), np.bool_), thread[rows]
+    calling, times = thread[collectives], host.start[collectives]
+    for each in set(calling.tolist()):
+        calls = np.r_[np.sort(times[calling == each]), np.iinfo(np.int64).max]
+        own = np.flatnonzero(of_rows == each)
+        works[own] = calls[np.searchsorted(calls, host.start[rows[own]])] >= host.end[rows[own]]
+    return host.spans(rows[works])

@@ -47,7 +47,7 @@ def find_jobs(root: Path, capture_folders: Collection[Path], out: Path) -> tuple
     for path in loose.dumps:
         by_folder[_home(path, root, capture_folders)].dumps.append(path)
     for path, notice in loose.refused.items():
-        by_folder[_home(path, root, capture_folders)].notices.append(notice)
+        by_folder[_home(path, root, capture_folders)].unreadable(notice.message, path)
     for name, found in by_folder.items():
         found.files = without_exports(found.files)
         jobs.append(Job(name / "other-traces" if name in taken else name, found))

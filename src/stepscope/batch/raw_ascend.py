@@ -5,22 +5,16 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from stepscope._errors import InputError
+from stepscope._torch_npu import run_analysis
 from stepscope.readers.ascend.folders import OUTPUT, CaptureFolder, capture_folder
 
 NEEDED = "torch_npu and CANN's msprof; run this command where those are installed"
 
 _EARLIER = f".{OUTPUT}.earlier"
-# Older releases take no export type, and write what was asked for at recording.
-_PROGRAM = """import inspect, sys
-from torch_npu.profiler.profiler import analyse
-takes_type = "export_type" in inspect.signature(analyse).parameters
-analyse(sys.argv[1], max_process_number=1, **({"export_type": sys.argv[2:]} if takes_type else {}))"""
 
 
 def has_torch_npu() -> bool:
@@ -28,28 +22,20 @@ def has_torch_npu() -> bool:
 
 
 def hand_over(capture: CaptureFolder, exports: Collection[str]) -> None:
-    """Raise InputError unless the capture then has those exports. torch_npu itself only prints its errors."""
+    """Raise InputError unless the capture then has those exports."""
     output, earlier = capture.path / OUTPUT, capture.path / _EARLIER
     try:
         _put_back(earlier, output)  # after a kill
         if output.is_dir():
             output.rename(earlier)  # torch_npu begins by deleting it
         try:
-            done = subprocess.run(
-                [sys.executable, "-c", _PROGRAM, str(capture.path.absolute()), *sorted({*exports} - capture.exports)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-            )
+            said = run_analysis(capture.path, {*exports} - capture.exports)
         finally:
             _put_back(earlier, output)
     except OSError as error:
         raise InputError(f"{capture.path}: torch_npu must write there ({error.strerror}); analyse a copy") from None
     after = capture_folder(capture.path)
     if missing := sorted({*exports} - (after.exports if after else set())):
-        lines = done.stdout.strip().splitlines() or ["is CANN's msprof on PATH?"]
-        said = next((line for line in lines if "[ERROR]" in line), lines[-1])[:300]
         raise InputError(f"{capture.path}: torch_npu wrote no {' or '.join(missing)} export ({said})")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 NO_MEMORY = "no memory was recorded; use stepscope run --memory, or profile_memory=True with torch.profiler"
@@ -39,9 +40,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """Time that a finding's cost comes from. `claims.settle` gives each such time to one finding."""
+
+    ranks: Collection[int] | None
+    """Whose time it is: not those who wait for them. None is all."""
+    phase: str | None
+    """None is any."""
+    cause: str
+    """A path such as ``host/code/gc``. It includes those that it begins, and "" includes all. Others are apart."""
+    cost_ms: float
+    """This part of the finding's cost."""
+    apart_from: Collection[str] = ()
+    """Kinds whose time it is known not to be, though the rest may overlap."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     findings: list[Finding]
     notes: list[str]
+    claims: list[list[Claim]] | None = None
+    """For each finding. Without them, each claims its cost on its ranks, in its phase, by its kind's cause."""
 
 
 class Unavailable(Exception):

@@ -9,6 +9,7 @@ from stepscope.diagnosis.finding import Finding, Verdict
 from stepscope.trace.notices import counted, numbered
 
 KIND, STALL = "hang", "stall"
+KINDS = (KIND, STALL)
 
 _MOST_NAMED = 3
 _STATES = {
@@ -16,6 +17,7 @@ _STATES = {
     "holds_gil": "stood still with the GIL held",
     "device_stopped": "never saw the device finish {call}, which other members finished",
     "no_dump": "left no dump",
+    "left_loop": "had left the loop, and stopped the profiler",
     "mismatched": "called {call}",
     "deadlocked": "waited in {call}",
     "stuck": "stood still",
@@ -26,8 +28,10 @@ _ADVICE = {
     "holds_gil": "The call on that line, or one on another thread, runs native code that keeps the GIL. py-spy "
     "dump --native shows where it is.",
     "device_stopped": "Look for a CUDA error in the logs of these ranks, and for Xid errors in dmesg on their hosts.",
-    "no_dump": "A rank leaves no dump if it died, was paused, or had left the loop. Read the end of its log, and look "
+    "no_dump": "A rank leaves no dump if it died or was paused. Read the end of its log, and look "
     "for the out-of-memory killer in dmesg on its host.",
+    "left_loop": "These ranks ran fewer steps than the rest: read their logs for an error. Without one, look for "
+    "uneven numbers of batches (see DistributedDataParallel.join), or a stop that depends on the rank.",
     "mismatched": "All members of a group must make the same calls in the same order, with the same sizes. Look for a "
     "branch on the rank or on the data. TORCH_DISTRIBUTED_DEBUG=DETAIL checks each call.",
     "deadlocked": "These ranks wait for each other. Make their calls in the same order on all of them.",
@@ -89,6 +93,8 @@ def _where(hang: Hang) -> str:
 
 
 def _phase(culprits: list[Standing]) -> str:
+    if culprits and culprits[0].phase:
+        return culprits[0].phase
     stack = "\n".join(culprits[0].stack) + "\n" if culprits else ""
     signs = {"data": "/utils/data/", "backward": ": backward\n", "optimizer": "/optim/", "forward": ": forward\n"}
     return next((phase for phase, sign in signs.items() if sign in stack), "other")

@@ -8,6 +8,7 @@ from stepscope.analysis.flops.calls import json_list
 from stepscope.analysis.flops.headroom import Headroom
 from stepscope.analysis.flops.rank import MatrixWork
 from stepscope.analysis.job import Job
+from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
 from stepscope.trace.notices import numbered
 
@@ -51,7 +52,7 @@ def diagnose(job: Job) -> Verdict | None:
         room, cost_ns = rooms[worst], _cost_ns(ranks, cause)
         if not _matters(cost_ns, step_ns):
             notes.append(
-                f"{title}, which costs the device about {room.saving_ns / 1e6:,.1f} ms a step. A fix would return "
+                f"{title}, which costs the device about {ms(room.saving_ns)} a step. A fix would return "
                 "little while the step waits for the host or for other ranks."
             )
             continue
@@ -66,7 +67,7 @@ def diagnose(job: Job) -> Verdict | None:
                 cost_ms=cost_ns / 1e6,
                 cost_share=cost_ns / step_ns,
                 evidence=_evidence(cause, room, ranks[worst].device),
-                advice=_ADVICE[room.better_dtype] if cause == "fp32" else _padding(length or 0),
+                advice=_ADVICE[room.better_dtype] if cause == "fp32" else _padding(name, shapes, length or 0),
             )
         )
     return Verdict(findings, notes)
@@ -93,13 +94,21 @@ def _evidence(cause: str, room: Headroom, device: str | None) -> str:
     if cause == "unaligned":
         what = f"Products whose rows are no multiple of 16 bytes long (such as {room.worst[3]:,} elements)"
     return (
-        f"{what} take {room.time_ns / 1e6:,.1f} ms a step, at {room.flops / room.time_ns / 1e3:,.1f} TFLOP/s. The "
+        f"{what} take {ms(room.time_ns)} a step, at {room.flops / room.time_ns / 1e3:,.1f} TFLOP/s. The "
         f"{room.better_dtype} peak of the {device or 'device'} is {room.better_tflops:,.0f} TFLOP/s, and good kernels "
-        f"would take about {(room.time_ns - room.saving_ns) / 1e6:,.1f} ms."
+        f"would take about {ms(room.time_ns - room.saving_ns)}."
     )
 
 
-def _padding(length: int) -> str:
+def _padding(name: str, shapes: str | None, length: int) -> str:
+    inputs = [shape for shape in json_list(shapes) if isinstance(shape, list) and len(shape) == 3]
+    # Batched products with one odd length in both factors are the scores of attention, or their use.
+    if "bmm" in name and sum(length in shape[1:] for shape in inputs) > 1:
+        return (
+            f"This looks like attention over {length:,} tokens, written out. Use "
+            "torch.nn.functional.scaled_dot_product_attention, whose fused kernels take any length, or else pad the "
+            f"tokens to {-(-length // 8) * 8:,} and mask them."
+        )
     return (
         f"Pad the dimension of {length:,} (often a vocabulary, a hidden size or a length) to a multiple of 8, or "
         f"better of 64: {-(-length // 64) * 64:,}."

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from statistics import fmean
 
 from stepscope.analysis.job import Job
-from stepscope.analysis.pairing import JobStep, pair_steps
+from stepscope.analysis.pairing import JobStep, job_step_ns, pair_steps
 from stepscope.analysis.ranks import RankFigures
 from stepscope.analysis.steps import Step
+from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
+from stepscope.diagnosis.savings import reaches, returned
 from stepscope.trace.notices import counted, numbered
 
 KIND = "input_bound"
 
 _THRESHOLDS = ((0.10, 2e6), (0.05, 10e6))
-"""A share of the step, and nanoseconds. Recording itself adds about a millisecond to a small batch."""
+"""Recording itself adds about a millisecond to a small batch."""
+HAND_OVER_NS = 4e6
+"""Taking a batch from a worker can cost this much though it was ready."""
 
 ADVICE = {
     "inline": (
@@ -46,20 +51,23 @@ def diagnose(job: Job) -> Verdict:
         steps = [step for step in steps if step is not one_off]
         if _matters(_saving(one_off), [one_off]) and not _matters(fmean(map(_saving, steps)), steps):
             notes.append(
-                f"Step {next(iter(one_off.values())).number} waited {_saving(one_off) / 1e6:,.1f} ms for data"
+                f"Step {next(iter(one_off.values())).number} waited {ms(_saving(one_off))} for data"
                 f"{' as a pass over the data began' if _restarts(one_off) else ''}. That is left out as a one-off; "
                 "record more steps to see how often it comes."
             )
 
-    cost = fmean(map(_saving, steps))
+    cost, step_ns = fmean(map(_saving, steps)), job_step_ns(steps)
     stalls = {rank: fmean(own) for rank in sorted(own_stalls) if (own := _stalls(steps, rank))}
     worst = max(job.ranks, key=lambda figures: stalls.get(figures.rank, 0))
-    if worst.loading is None or not _matters(cost, steps):
-        if _matters(stalls.get(worst.rank, 0), steps):
+    if worst.loading is None or not is_worth_reporting(cost, step_ns):
+        if is_worth_reporting(stalls.get(worst.rank, 0), step_ns):
             notes.append(
-                f"Rank {worst.rank} waits {stalls[worst.rank] / 1e6:,.1f} ms a step for data, but other ranks seem "
+                f"Rank {worst.rank} waits {ms(stalls[worst.rank])} a step for data, but other ranks seem "
                 "to be busy for as long, so a fix there alone may return little."
             )
+        return Verdict([], notes)
+
+    if worst.loading.mode == "workers" and cost < HAND_OVER_NS:
         return Verdict([], notes)
 
     steady = [step for step in steps if not _restarts(step)]
@@ -68,11 +76,11 @@ def diagnose(job: Job) -> Verdict:
     finding = Finding(
         kind=KIND,
         title="The step waits for data",
-        ranks=[rank for rank, stall in stalls.items() if stall >= stalls[worst.rank] / 2],
+        ranks=waiting_ranks(stalls, step_ns),
         phase="data",
         where=worst.loading.where,
         cost_ms=cost / 1e6,
-        cost_share=cost / _mean_step_ns(steps),
+        cost_share=cost / step_ns,
         evidence=_evidence(worst, own_steps, cost, several_ranks=len(job.ranks) > 1),
         advice=ADVICE["restart" if from_restarts else worst.loading.mode],
     )
@@ -112,21 +120,23 @@ def _stalls(steps: list[JobStep], rank: int) -> list[int]:
 
 
 def _saving(step: JobStep) -> int:
-    """The job goes at the pace of the rank with most to do, so a stall on another returns nothing."""
-    work = [(own.duration_ns - own.breakdown.waiting_ns, own.breakdown.input_stall_ns) for own in step.values()]
-    return max(busy for busy, _ in work) - max(busy - stall for busy, stall in work)
-
-
-def _mean_step_ns(steps: list[JobStep]) -> float:
-    return fmean(own.duration_ns for step in steps for own in step.values())
+    return returned((own.span.busy_ns, own.breakdown.input_stall_ns) for own in step.values())
 
 
 def is_worth_reporting(ns: float, step_ns: float) -> bool:
-    return any(ns >= share * step_ns and ns >= least for share, least in _THRESHOLDS)
+    return reaches(ns, step_ns, _THRESHOLDS)
+
+
+def waiting_ranks(stalls: Mapping[int, float], step_ns: float) -> list[int]:
+    """The cost counts on a fix on all ranks, so it names each one that could keep back a fifth of that."""
+    most = max(stalls.values())
+    return [
+        rank for rank, ns in stalls.items() if 2 * ns >= most or (5 * ns >= most and is_worth_reporting(ns, step_ns))
+    ]
 
 
 def _matters(ns: float, steps: list[JobStep]) -> bool:
-    return is_worth_reporting(ns, _mean_step_ns(steps))
+    return is_worth_reporting(ns, job_step_ns(steps))
 
 
 def _evidence(figures: RankFigures, steps: list[Step], cost: float, *, several_ranks: bool) -> str:
@@ -136,7 +146,7 @@ def _evidence(figures: RankFigures, steps: list[Step], cost: float, *, several_r
     subject = "the device sat idle waiting for a batch" if on_device else "the loop waited for a batch"
     text = (
         f"{f'On rank {figures.rank}, {subject}' if several_ranks else subject.capitalize()} for "
-        f"{fmean(stalls):,.1f} ms of each {step_ms:,.1f} ms step "
+        f"{fmean(stalls):,.1f} ms of {'its own' if several_ranks else 'each'} {step_ms:,.1f} ms step "
         f"({min(stalls):,.1f} to {max(stalls):,.1f} ms over {counted(len(steps), 'step')})."
     )
     if cost / 1e6 < 0.9 * fmean(stalls):

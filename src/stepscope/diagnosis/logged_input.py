@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import re
+from dataclasses import replace
 from statistics import fmean
 
 from stepscope.analysis.job import Job
 from stepscope.analysis.steplog.blame import surely_loads
 from stepscope.analysis.steplog.job import JobLog
+from stepscope.analysis.steplog.stretch import Place, Stretch, follower
 from stepscope.diagnosis import input_bound, slowdown
+from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
-from stepscope.diagnosis.logged import describe, too_short
+from stepscope.diagnosis.logged import describe, function_at, functions, too_short
 from stepscope.trace.notices import counted
 
 _LEAST_STEPS = 30
-_LEAST_HITS = 20
+_LEAST_HITS, _LEAST_NAMING_HITS = 20, 3
+_IN_THE_LOADER = re.compile(r"torch\.(utils\.data|_ops|autograd\.profiler)|paddle\.io")
 _SURELY_EXPOSED = 0.5
 """The share of a step from which a wait on the host is reported though the log cannot see the device's work."""
 
@@ -35,7 +40,71 @@ def diagnose(job: Job) -> Verdict:
         if not traced.findings:
             logged = _from_log(job, job.log, traced=True)
             return Verdict(logged.findings, traced.notes + logged.notes)
-    return traced
+    findings = (_corrected(job, _with_function(job, job.log, finding)) for finding in traced.findings)
+    return Verdict([finding for finding in findings if finding], traced.notes)
+
+
+def _with_function(job: Job, log: JobLog, finding: Finding) -> Finding:
+    """A trace without stacks knows at most which functions the loader calls. Samples show the slow one."""
+    loading = next(figures.loading for figures in job.ranks if figures.rank in finding.ranks)
+    usual = next((rank.usual for rank in log.ranks if rank.rank in finding.ranks), None)
+    if usual is None or loading is None or loading.mode == "workers" or not (places := _slow_places(usual)):
+        return finding
+    name = places[0].name
+    if len(places) == 1 and name and re.fullmatch(rf"{re.escape(name.text)} \([^()]*\)", finding.where):
+        return finding
+    return replace(finding, where=_either(places, usual))
+
+
+def _slow_places(usual: Stretch) -> list[Place]:
+    """The heaviest line of the function that holds most of the data phase, unless that is only the loop.
+
+    A second is of a function that runs Python, and is the slower one if the samples that it misses are in the first.
+    """
+    missed = {place: ns for place, ns in usual.missed().items() if place.phase == "data"}
+    found = functions(
+        _evened(usual, missed),
+        lambda place: place.phase == "data" and place.name and not _IN_THE_LOADER.match(place.name.call or ""),
+    )
+    whole = sum(sampled.ns for place, sampled in usual.places.items() if place.phase == "data")
+    if not found or found[0][2] < _LEAST_NAMING_HITS or 3 * found[0][1] < whole:
+        return []
+    (first, most, _), *others = found
+    least = most if first in missed else most - sum(missed.values())
+    return [first, *[line for line, ns, _ in others if line in missed and ns > least][:1]]
+
+
+def _evened(usual: Stretch, missed: dict[Place, float]) -> Stretch:
+    """Python gets its missed samples. They must not count twice if a call in the same function has had them."""
+    times = {place: each.ns + missed.get(place, 0) for place, each in usual.places.items()}
+    for run, ns in missed.items():
+        call = follower(ns, {place: times[place] for place in times if place.phase == "data" and place not in missed})
+        if call and function_at(call) == function_at(run):
+            times[call] = max(times[call] - ns, 0)
+    heaviest = sorted(times, key=times.__getitem__, reverse=True)
+    return replace(usual, places={place: usual.places[place]._replace(ns=times[place]) for place in heaviest})
+
+
+def _either(places: list[Place], usual: Stretch) -> str:
+    return "; or ".join(describe(place, usual) for place in places)
+
+
+def _corrected(job: Job, finding: Finding) -> Finding | None:
+    """On a CPU nothing hides a wait, so the log's many steps say more than the few traced ones."""
+    habits = slowdown.current_habits(job)
+    traced = [each for each in job.ranks if each.rank in finding.ranks and each.device == "cpu"]
+    logged = [own for each in traced if (own := habits.get(each.rank)) and own.data_ns is not None]
+    if len(logged) < len(finding.ranks):
+        return finding
+    stall = max(own.data_ns or 0 for own in logged)
+    seen = max(fmean(step.breakdown.input_stall_ns for step in each.complete_steps) for each in traced)
+    cost, step_ns = min(finding.cost_ms * 1e6 + max(stall - seen, 0), stall), logged[0].step_ns
+    if abs(cost / 1e6 - finding.cost_ms) < 0.05 * finding.cost_ms:
+        return finding
+    if not input_bound.is_worth_reporting(cost, step_ns):
+        return None
+    more = f" The cost goes by the step log, where the mean wait is {ms(stall)} of a {ms(step_ns)} step."
+    return replace(finding, cost_ms=cost / 1e6, cost_share=min(cost / step_ns, 1), evidence=finding.evidence + more)
 
 
 def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
@@ -47,20 +116,25 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     worst = max(ranks, key=lambda rank: stalls[rank.rank])
     if all(rank.steady_data_ns is None for rank in ranks):
         raise Unavailable('the step log shows no data phase; put stepscope.mark("data") around your loading')
-    step_ns, stall = fmean(rank.usual.mean_ns for rank in ranks), stalls[worst.rank]
+    # A log that ends early may not reach the steps with the wait.
+    step_ns, stall = max(fmean(rank.usual.mean_ns for rank in ranks), worst.usual.mean_ns), stalls[worst.rank]
     busy = {rank.rank: rank.usual.unhindered_ns for rank in ranks}
     cost = max(busy.values()) - max(busy[rank] - stalls[rank] for rank in busy)
     if not input_bound.is_worth_reporting(cost, step_ns):
         return Verdict([], [])
     places = {place: sampled for place, sampled in worst.usual.places.items() if place.phase == "data"}
+    workers = any(figures.loading and figures.loading.mode == "workers" for figures in job.ranks)
+    workers |= any("multiprocessing" in (place.name.call or "").lower() for place in places if place.name)
+    if workers and cost < input_bound.HAND_OVER_NS:
+        return Verdict([], [])
     estimated = "data" in worst.usual.estimated
     if estimated and sum(sampled.hits for sampled in places.values()) < _LEAST_HITS:
         raise Unavailable('the step log has too few stack samples; put stepscope.mark("data") around your loading')
-    if log.turn and (slowed := slowdown.diagnose(job)) and any(each.phase == "data" for each in slowed.findings):
-        return Verdict([], [])  # one cause, which that finding dates
+    if (slowed := slowdown.found(job)) and slowed.phase == "data":
+        return Verdict([], [])  # the mean is of both sides of it
     evidence = (
         f"{f'On rank {worst.rank}, the' if len(log.ranks) > 1 else 'The'} loop waited for a batch for "
-        f"{'about ' if estimated else ''}{stall / 1e6:,.1f} ms of each {worst.usual.mean_ns / 1e6:,.1f} ms step "
+        f"{'about ' if estimated else ''}{ms(stall)} of each {ms(worst.usual.mean_ns)} step "
         f"(the step log's mean of {counted(worst.usual.steps, 'step')}{', from stack samples' if estimated else ''})."
     )
     if traced:
@@ -73,9 +147,11 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     finding = Finding(
         kind=input_bound.KIND,
         title="The step waits for data",
-        ranks=[rank for rank, own in stalls.items() if own >= stall / 2],
+        ranks=input_bound.waiting_ranks(stalls, step_ns),
         phase="data",
-        where=describe(max(places, key=lambda place: places[place].ns)) if places else "the data phase",
+        where=_either(_slow_places(worst.usual) or [max(places, key=lambda each: places[each].ns)], worst.usual)
+        if places
+        else "the data phase",
         cost_ms=cost / 1e6,
         cost_share=cost / step_ns,
         evidence=evidence,

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from stepscope.analysis.hostcode.figures import Habits
 from stepscope.analysis.job import Job
 from stepscope.analysis.steplog.blame import Blame, Rise, assign
 from stepscope.analysis.steplog.changes import LEAST_STEPS
 from stepscope.analysis.steplog.job import JobLog
 from stepscope.analysis.steplog.ranks import Turn
+from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
 from stepscope.diagnosis.logged import describe, too_short
 from stepscope.runfolder.stall_frames import routine
@@ -37,7 +39,7 @@ def diagnose(job: Job) -> Verdict | None:
         note = f"The monitor saw slower steps from step {noticed}, but the log shows no clear and lasting slowdown."
         return Verdict([], [] if noticed is None else [note])
     turn, change = log.turn, log.turn.change
-    times = f"{change.after_ns / 1e6:,.1f} ms, against {change.before_ns / 1e6:,.1f} ms before"
+    times = f"{ms(change.after_ns)}, against {ms(change.before_ns)} before"
     span = f"Steps {turn.first_step}-{turn.last_step} took {times}"
     if amount := _more_work(blame.slowed):
         return Verdict([], [f"{span}, but the {amount} in each second kept up, so that is no slowdown."])
@@ -54,19 +56,45 @@ def diagnose(job: Job) -> Verdict | None:
     chore = name and routine([Frame(name.file or "", 0, name.text)])
     if worst.place and chore and not worst.contrast.after.phases.get("backward"):
         return Verdict([], [f"{span}, in {describe(worst.place)}. That looks like {chore}, and not a slowdown."])
+    cost = change.after_ns - change.before_ns
+    if log.world_size == 1 and worst.contrast.on_cpu and worst.phase not in worst.contrast.after.estimated:
+        # The rest of the step may have become faster meanwhile, and would stay so after a fix.
+        cost = max(cost, min(worst.phase_ns, worst.place_ns, change.after_ns))
     finding = Finding(
         kind=KIND,
         title=f"Steps are slower from {'step' if _is_exact(turn) else 'about step'} {turn.first_step}",
         ranks=sorted(rise.rank for rise in blame.culprits),
         phase=worst.phase,
-        where=describe(worst.place) if worst.place and blame.culprits else "not known",
-        cost_ms=(change.after_ns - change.before_ns) / 1e6,
-        cost_share=1 - change.before_ns / change.after_ns,
+        where=describe(worst.place, worst.contrast.after) if worst.place and blame.culprits else "not known",
+        cost_ms=cost / 1e6,
+        cost_share=cost / change.after_ns,
         evidence=f"{_onset(turn)}{span} (medians of the step log). {_who(blame, log)}",
         advice=_advice(blame, worst, log, turn),
         first_step=turn.first_step,
     )
-    return Verdict([finding], [])
+    # What other rules find in earlier traces was there before.
+    return Verdict([finding], [], None if is_traced(job, turn.first_step) else [[]])
+
+
+def found(job: Job) -> Finding | None:
+    try:
+        verdict = diagnose(job)
+    except Unavailable:
+        return None
+    return verdict.findings[0] if verdict and verdict.findings else None
+
+
+def current_habits(job: Job) -> dict[int, Habits]:
+    """By rank, from the side of a slowdown that the traces are of. Without traces, from before it."""
+    finding = found(job)
+    earlier = finding is not None and not is_traced(job, finding.first_step or 0)
+    ranks = job.log.ranks if job.log else []
+    habits = {rank.rank: rank.earlier_habits if earlier and rank.turn else rank.habits for rank in ranks}
+    return {rank: own for rank, own in habits.items() if own is not None}
+
+
+def is_traced(job: Job, first_step: int) -> bool:
+    return any(step.number >= first_step for figures in job.ranks for step in figures.complete_steps)
 
 
 def _is_exact(turn: Turn) -> bool:
@@ -116,12 +144,12 @@ def _who(blame: Blame, log: JobLog) -> str:
     text = f"On rank {worst.rank}, {_growth(worst)}."
     for figure, what in (("gc_ns", "garbage collection"), ("compile_ns", "compilation")):
         if worst.gain(figure) >= worst.ns / 4:
-            text += f" Of that, {worst.gain(figure) / 1e6:,.1f} ms is {what}."
+            text += f" Of that, {ms(worst.gain(figure))} is {what}."
     before, after = worst.contrast.before.marks, worst.contrast.after.marks
     # Of nested marks that all grew, the shortest is the closest.
     if marks := [mark for mark in after if after[mark] - before.get(mark, 0) >= worst.ns / 2 and mark != worst.phase]:
         mark = min(marks, key=after.__getitem__)
-        text += f' The mark "{mark}" grew by {(after[mark] - before.get(mark, 0)) / 1e6:,.1f} ms.'
+        text += f' The mark "{mark}" grew by {ms(after[mark] - before.get(mark, 0))}.'
     if others := [rise.rank for rise in blame.culprits[1:]]:
         text += f" The same goes for {numbered('rank', others)}."
     if waiting := sorted({rise.rank for rise in blame.slowed} - {rise.rank for rise in blame.culprits}):
@@ -133,7 +161,7 @@ def _growth(rise: Rise) -> str:
     phase = "the time outside the phases" if rise.phase == "other" else f"the {rise.phase} phase"
     if rise.contrast.after.phases.keys() == {"other"}:
         phase = "the step"
-    text = f"{phase} grew by {rise.phase_ns / 1e6:,.1f} ms"
+    text = f"{phase} grew by {ms(rise.phase_ns)}"
     if rise.place is not None and rise.place.name is not None:
         text += f", and stack samples put about {rise.place_ns / 1e6:,.0f} ms more in {describe(rise.place)}"
     return text

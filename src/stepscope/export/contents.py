@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stepscope.analysis.job import analyse
+from stepscope.analysis.job import Job, analyse
 from stepscope.analysis.tables import Grouping
+from stepscope.export.alignment import align
 from stepscope.export.omissions import job_notices, selection_document
 from stepscope.export.options import Options
 from stepscope.export.parts import Part, find_parts, steps_of
@@ -53,7 +54,7 @@ class Contents:
 
     def open(self, part: Part) -> None:
         """Make the views `kept_<table>` show it."""
-        open_selection(self.connection, part.capture, part.stretch, self.options.python)
+        open_selection(self.connection, part.capture, part.stretch, self.options.python, part.ahead_ns)
 
     def each(self) -> Iterator[Part]:
         """Open each part in turn, and count it as done when the next is asked for."""
@@ -82,7 +83,7 @@ def in_order(table: Table) -> str:
     return f"FROM kept_{table.name} AS kept ORDER BY {keys}"
 
 
-def choose(connection: Connection, dataset: Dataset, options: Options, progress: Progress) -> Contents:
+def choose(connection: Connection, dataset: Dataset, options: Options, progress: Progress, job: Job | None) -> Contents:
     captures = dataset.of_ranks(options.ranks)
     chosen = None
     if options.steps:
@@ -97,9 +98,11 @@ def choose(connection: Connection, dataset: Dataset, options: Options, progress:
     if options.steps:
         others = [capture for capture in dataset.captures if options.ranks and capture.rank not in options.ranks]
         whole = replace(whole, captures=sorted(kept + others, key=lambda capture: capture.rank))
-    warnings = analyse(whole, Grouping(), {capture.rank for capture in kept}, progress).notices
+    if job is None or options.steps or options.ranks is not None or notices != dataset.notices:
+        job = analyse(whole, Grouping(), {capture.rank for capture in kept}, progress)
+    parts, remarks = align(parts, job) if options.format in ("perfetto", "chrome") else (parts, [])
     for manifest in manifests:
         if id(manifest) not in carried:  # a process that saved nothing still says why
             alone = analyse(replace(dataset, captures=[], manifests=[manifest], notices=[]), Grouping(), None, progress)
             notices = notices + [Notice(each.kind, f"Rank {manifest.rank}: {each.message}") for each in alone.notices]
-    return Contents(connection, options, progress, parts, warnings, notices)
+    return Contents(connection, options, progress, parts, job.notices, notices, remarks)

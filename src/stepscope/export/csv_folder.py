@@ -18,7 +18,7 @@ from stepscope.trace.sql import create_table, fetch_row, identifier, literal
 
 MAX_ROWS = 1_048_575
 """With the heading, what Excel and LibreOffice hold."""
-MAX_CELL = 32_000
+_MAX_CELL = 32_000
 
 _TIMES = ("start_ns", "time_ns")
 _NAMES = [table.name for table in (*TABLES, CAPTURES, WARNINGS)]
@@ -66,10 +66,10 @@ def write_csv(contents: Contents, folder: Path) -> None:
             for rows in contents.batches(f"SELECT {line} {in_order(table)}"):
                 sheet.add(rows)
             texts = (identifier(column.name) for column in table.columns if column.type == "VARCHAR")
-            long = " + ".join(["0", *(f"count(*) FILTER (length({text}) > {MAX_CELL})" for text in texts)])
+            long = " + ".join(["0", *(f"count(*) FILTER (length({text}) > {_MAX_CELL})" for text in texts)])
             cut += fetch_row(connection, f"SELECT {long}, count(*) FROM kept_{table.name}")[0]
     if cut:
-        message = f"Cut {counted(cut, 'text')} to the {MAX_CELL:,} characters that a spreadsheet's cell holds."
+        message = f"Cut {counted(cut, 'text')} to the {_MAX_CELL:,} characters that a spreadsheet's cell holds."
         contents.remarks.append(Notice("cut_cells", message))
     for sheet in sheets.values():
         if sheet.files > 1:
@@ -123,7 +123,7 @@ def _cell(column: Column) -> str:
     if column.type != "VARCHAR":
         return f"{name}::VARCHAR"
     formula = f"regexp_matches({name}, {literal(_FORMULA)}) AND NOT regexp_full_match({name}, '-[0-9]+')"
-    text = f"replace(replace(left({name}, {MAX_CELL}), chr(0), '\ufffd'), '\"', '\"\"')"
+    text = f"replace(replace(left({name}, {_MAX_CELL}), chr(0), '\ufffd'), '\"', '\"\"')"
     return f"""CASE WHEN {formula} THEN '"''' ELSE '"' END || {text} || '"'"""
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import duckdb
 
 from stepscope._errors import InputError
+from stepscope.analysis.job import Job
 from stepscope.export import output
 from stepscope.export.chrome import write_chrome
 from stepscope.export.contents import Contents, choose
@@ -45,7 +46,8 @@ class Export:
     """The report's, and then what the format could not hold."""
 
 
-def export(dataset: Dataset, options: Options, progress: Progress) -> Export:
+def export(dataset: Dataset, options: Options, progress: Progress, job: Job | None = None) -> Export:
+    """`job` is the analysis of the whole dataset, if the caller has it."""
     try:
         if options.format != "csv":
             check_file(options.out, dataset, options.force)
@@ -55,7 +57,7 @@ def export(dataset: Dataset, options: Options, progress: Progress) -> Export:
             threads = min(fetch_row(connection, "SELECT current_setting('threads')")[0], _MAX_THREADS)
             connection.execute(f"SET threads = {threads}")
             connection.execute(f"SET memory_limit = '{max(threads, 2) * _MEMORY_MB_PER_THREAD}MiB'")
-            return _write(choose(connection, dataset, options, progress), dataset)
+            return _write(choose(connection, dataset, options, progress, job), dataset)
     except OSError as error:
         raise InputError(f"{options.out}: cannot write it ({error.strerror or error})") from None
     except (MemoryError, sqlite3.Error, duckdb.IOException, duckdb.OutOfMemoryException) as error:

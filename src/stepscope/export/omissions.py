@@ -15,6 +15,7 @@ from stepscope.trace.sql import Connection, fetch_row
 
 _PARTIAL = "partial_export"
 _STEPS, _RANKS, _PYTHON = "This export holds only ", "This export leaves out ", "This export holds no Python frames"
+"""Part of export format 1: by these openings, an export that is read again says what it left out."""
 
 
 def job_notices(

@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 from stepscope._errors import UsageError
 from stepscope.runfolder.writing import PARTIAL_SUFFIX
 
+_PARTIAL_PREFIX = ".stepscope-"
+
 try:
     _gzip: Any = importlib.import_module("isal.igzip")
 except ImportError:  # it has no wheels for this platform
@@ -74,6 +76,13 @@ def open_stream(path: Path, compressed: bool) -> Iterator[BinaryIO]:
             yield file
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What `new_file` leaves if its process is killed."""
+    with contextlib.suppress(OSError):
+        for path in folder.glob(f"{_PARTIAL_PREFIX}*{PARTIAL_SUFFIX}"):
+            path.unlink()
+
+
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
     begun = []
     try:
@@ -88,7 +97,7 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _partial_in(folder: Path) -> Path:
-    return folder / f".stepscope-{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
+    return folder / f"{_PARTIAL_PREFIX}{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
 
 
 def _flush(path: Path) -> None:

@@ -27,6 +27,8 @@ class Part:
     """Ranges, memory events and counter samples."""
     first_ns: int | None
     last_ns: int | None
+    ahead_ns: int = 0
+    """What is taken off its recorded times, as it has been off these two."""
 
     @property
     def header(self) -> Header:

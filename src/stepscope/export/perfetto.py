@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import BinaryIO
 
 from stepscope.export.contents import Contents
-from stepscope.export.protobuf import PAIRS, double, fixed64, message, number, text, varint
+from stepscope.export.protobuf import double, fixed64, message, number, pairs, text, varint
 from stepscope.export.timeline import Canvas, Process, Row, Thread, Timeline, json_members
 from stepscope.readers.exported.chrome import ARGUMENTS, DESCRIPTION
 from stepscope.trace.notices import Notice
@@ -71,6 +71,7 @@ class _Perfetto(Canvas):
     def __init__(self, file: BinaryIO, shift_ns: int) -> None:
         self._file, self._shift_ns = file, shift_ns
         self._buffer = bytearray(SIGNATURE)
+        self._pairs = pairs()
         self._iids = itertools.count(2)
         self._interned: dict[tuple[int, str], int] = {}
         self._descriptions: dict[tuple[str, str, str], bytes] = {}
@@ -136,7 +137,8 @@ class _Perfetto(Canvas):
     def _event(self, time_ns: int, event: bytes) -> None:
         time_ns += self._shift_ns
         before, after = _frame(time_ns >> 28, len(event))
-        self._buffer += b"".join((before, PAIRS[time_ns & 0x3FFF], PAIRS[time_ns >> 14 & 0x3FFF], after, event))
+        table = self._pairs
+        self._buffer += b"".join((before, table[time_ns & 0x3FFF], table[time_ns >> 14 & 0x3FFF], after, event))
         if len(self._buffer) > _BUFFER_BYTES:
             self.flush()
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 
 _MASK = 2**64 - 1
-PAIRS = [bytes((low & 127 | 128, low >> 7 | 128)) for low in range(1 << 14)]
-"""Fourteen bits of a varint that goes on."""
-_SHORT = [bytes((low,)) if low < 128 else bytes((low & 127 | 128, low >> 7)) for low in range(1 << 14)]
+_SINGLE = [bytes((low,)) for low in range(128)]
+_SINGLE_GOING_ON = [bytes((low | 128,)) for low in range(128)]
+
+
+@functools.cache
+def pairs() -> list[bytes]:
+    """Fourteen bits of a varint that goes on."""
+    return [bytes((low & 127 | 128, low >> 7 | 128)) for low in range(1 << 14)]
 
 
 def varint(value: int) -> bytes:
     """A negative number is written as its two's complement."""
+    if 0 <= value < 128:
+        return _SINGLE[value]
     value &= _MASK
-    encoded = b""
+    encoded, table = b"", pairs()
     while value >= 1 << 14:
-        encoded += PAIRS[value & 0x3FFF]
+        encoded += table[value & 0x3FFF]
         value >>= 14
-    return encoded + _SHORT[value]
+    return encoded + (_SINGLE[value] if value < 128 else _SINGLE_GOING_ON[value & 127] + _SINGLE[value >> 7])
 
 
 def number(field: int, value: int) -> bytes:

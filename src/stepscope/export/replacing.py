@@ -36,7 +36,7 @@ def _holds_data(out: Path, dataset: Dataset) -> bool:
         return False
     if not out.is_file():
         raise UsageError(f"{out}: it is {'a folder' if out.is_dir() else 'not a regular file'}; name a file to write")
-    if any(path.exists() and out.samefile(path) for path in _inputs(dataset)):
+    if any(os.path.exists(path) and out.samefile(path) for path in _inputs(dataset)):
         raise UsageError(f"{out}: it is an input of this export; choose another name")
     if _is_recording(out.resolve()):
         raise UsageError(f"{out}: it is a recording, and no earlier export; choose another name, or remove it")
@@ -74,8 +74,4 @@ def _inputs(dataset: Dataset) -> Iterator[Path]:
         with contextlib.suppress(InputError, OSError):
             reader = find_reader(path)
             yield from reader.companions(path) if reader else ()
-    for notice in dataset.notices:
-        if notice.kind == "unreadable_file":  # the message begins with the path, which may hold colons too
-            words = notice.message.split(": ")
-            paths = (": ".join(words[:count]) for count in range(1, len(words)))
-            yield from (Path(path) for path in paths if os.path.exists(path))
+    yield from dataset.other_inputs

@@ -8,7 +8,9 @@ from stepscope.trace.schema import TABLES
 from stepscope.trace.sql import Connection
 
 
-def open_selection(connection: Connection, capture: Capture, stretch: Stretch | None, python: bool) -> None:
+def open_selection(
+    connection: Connection, capture: Capture, stretch: Stretch | None, python: bool, ahead_ns: int = 0
+) -> None:
     """None stands for all steps, and what lies between them."""
     capture.open(connection)
     queries = {table.name: f"FROM {table.name}" for table in TABLES}
@@ -16,6 +18,9 @@ def open_selection(connection: Connection, capture: Capture, stretch: Stretch | 
     queries["host_events"] += f" WHERE {wanted}"
     if stretch is not None:
         queries |= _of_stretch(connection, stretch, wanted)
+    for table in TABLES if ahead_ns else ():
+        for time in (column.name for column in table.columns if column.name in ("start_ns", "time_ns")):
+            queries[table.name] = f"SELECT * REPLACE ({time} - ({ahead_ns}) AS {time}) FROM ({queries[table.name]})"
     for name, query in queries.items():
         connection.execute(f"CREATE OR REPLACE VIEW kept_{name} AS {query}")
 

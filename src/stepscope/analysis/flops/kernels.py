@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.analysis.arrays import Arrays, Lookup, among
 from stepscope.analysis.flops.calls import Call, parse_inputs
 from stepscope.analysis.flops.catalogue import is_matrix_kernel, is_tf32_kernel
 from stepscope.analysis.flops.counting import Counting
 from stepscope.analysis.flops.products import untransposed
-from stepscope.analysis.flops.tree import NAME_KEY, PHASE_INDEX, Distinct, Tree, evaluate, positions
+from stepscope.analysis.flops.tree import Distinct, Tree, evaluate
 from stepscope.trace.intervals import Flags, Ints
-from stepscope.trace.schema import DEVICE_KINDS
-from stepscope.trace.sql import Connection, fetch_ints, literals
+from stepscope.trace.schema import DEVICE_KINDS, PHASES
+from stepscope.trace.sql import Connection
 
-DEVICE_KEY = "(hash(device) >> 1)::BIGINT"
+_PRODUCT = r"(?i)(^|_)(batch)?matmul(v\d)?\d*$"
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class Kernels:
     name: Ints
     """Index into `names`."""
     device: Ints
+    """Index into `devices`."""
     start: Ints
     duration: Ints
-    step_id: Ints
+    step: Ints
+    """A row of the steps."""
     phase: Ints
     launcher: Ints
     """The row of the Tree that launched it."""
@@ -43,42 +47,39 @@ class Kernels:
     uncounted: Flags
     tf32: Flags
     names: list[str]
+    devices: list[str | None]
     calls: list[Distinct]
 
     def is_kind(self, *kinds: str) -> Flags:
         return np.array([kind in kinds for kind in DEVICE_KINDS], np.bool_)[self.kind]
 
 
-def load_kernels(connection: Connection, tree: Tree, counting: Counting) -> Kernels:
-    listed = connection.execute(f"SELECT DISTINCT {NAME_KEY}, name FROM device_events ORDER BY 1").fetchall()
-    names = [name or "" for _, name in listed]
-    signature = "(hash(name, input_shapes, input_types) >> 1)::BIGINT"
-    calls = {} if counting.counted.any() or not names else _own_calls(connection, signature)
-    columns = fetch_ints(
-        connection,
-        f"""SELECT list_position({literals(DEVICE_KINDS)}, kind) - 1 AS kind, {NAME_KEY} AS name,
-            {DEVICE_KEY} AS device, start_ns, duration_ns, coalesce(step_id, -1) AS step_id, {PHASE_INDEX} AS phase,
-            coalesce(operator_id, -1) AS operator_id, {signature if calls else -1} AS signature,
-            launch_id IS NULL AND coalesce(correlation_id BETWEEN 1 AND (
-                SELECT min(correlation_id) FROM host_events WHERE correlation_id > 0), false) AS earlier
-        FROM device_events""",
+def load_kernels(connection: Connection, arrays: Arrays, tree: Tree, counting: Counting) -> Kernels:
+    work, correlations = arrays.device, arrays.host.correlation
+    name, names = work.numbered(lambda sort: sort.name)
+    device, devices = work.numbered(lambda sort: sort.device)
+    kind = work.values(lambda sort: DEVICE_KINDS.index(sort.kind))
+    recorded = correlations[correlations > 0]
+    earlier = (
+        (work.launch < 0) & (work.correlation >= 1) & (work.correlation <= (recorded.min() if len(recorded) else 0))
     )
-    name = positions(np.array([key for key, _ in listed], np.int64), columns["name"])
-    earlier = columns["earlier"] > 0
-    call = np.where(earlier, -1, positions(np.array(list(calls), np.int64), columns["signature"]))
-    computes = np.isin(columns["kind"], [DEVICE_KINDS.index("kernel"), DEVICE_KINDS.index("memset")])
-    launcher = positions(tree.id, columns["operator_id"])
+    call, calls = np.full(len(work), -1, np.int64), list[Distinct]()
+    if not counting.counted.any() and any(re.search(_PRODUCT, each) for each in names):
+        call, calls = _own_calls(connection, work.id)
+        call[earlier] = -1
+    computes = work.where(lambda sort: sort.kind in ("kernel", "memset"))
+    launcher = among(tree.event, len(arrays.host))[work.operator]
     owner = np.where(computes, tree.nearest(launcher, counting.counted | counting.moving), -1)
     counted = np.append(counting.counted, False)[owner] | (call >= 0)
     looks_like_matrix = np.array([is_matrix_kernel(each) for each in names], np.bool_)[name]
     return Kernels(
-        kind=columns["kind"],
+        kind=kind,
         name=name,
-        device=columns["device"],
-        start=columns["start_ns"],
-        duration=columns["duration_ns"],
-        step_id=columns["step_id"],
-        phase=columns["phase"],
+        device=device,
+        start=work.start,
+        duration=work.end - work.start,
+        step=work.step,
+        phase=work.values(lambda sort: PHASES.index(sort.phase or "other")),
         launcher=launcher,
         owner=owner,
         call=call,
@@ -87,18 +88,20 @@ def load_kernels(connection: Connection, tree: Tree, counting: Counting) -> Kern
         uncounted=computes & ~counted & ~earlier & (looks_like_matrix | np.append(counting.uncounted, False)[launcher]),
         tf32=np.array([is_tf32_kernel(each) for each in names], np.bool_)[name],
         names=names,
-        calls=list(calls.values()),
+        devices=devices,
+        calls=calls,
     )
 
 
-def _own_calls(connection: Connection, signature: str) -> dict[int, Distinct]:
+def _own_calls(connection: Connection, ids: Ints) -> tuple[Ints, list[Distinct]]:
     """Products whose kernels carry shapes, as Ascend's do. The shapes of its convolutions are padded, so not those."""
     rows = connection.execute(
-        f"""SELECT DISTINCT {signature}, name, input_shapes, input_types FROM device_events
-        WHERE input_shapes IS NOT NULL AND regexp_matches(name, '(?i)(^|_)(batch)?matmul(v\\d)?\\d*$') ORDER BY 1"""
+        f"""SELECT name, input_shapes, input_types, list(id) FROM device_events
+        WHERE input_shapes IS NOT NULL AND regexp_matches(name, '{_PRODUCT}') GROUP BY ALL ORDER BY 1, 2, 3"""
     ).fetchall()
-    return {
-        key: Distinct(name, shapes, "product", work)
-        for key, name, shapes, types in rows
-        if (work := evaluate(untransposed, Call(name, parse_inputs(shapes, types, None, None))))
-    }
+    call, calls, row_of = np.full(len(ids), -1, np.int64), list[Distinct](), Lookup(ids)
+    for name, shapes, types, own in rows:
+        if work := evaluate(untransposed, Call(name, parse_inputs(shapes, types, None, None))):
+            call[row_of(np.array(own))] = len(calls)
+            calls.append(Distinct(name, shapes, "product", work))
+    return call, calls

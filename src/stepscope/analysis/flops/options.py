@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -27,12 +27,19 @@ class FlopOptions:
     measure: bool = False
     model_flops: float | None = None
     """For each step of each rank."""
+    measured: dict[str, float] | None = None
+
+    def with_measurement(self) -> FlopOptions:
+        """Made once, so that all ranks get the same peak wherever they are reduced."""
+        return replace(self, measured=_measured()) if self.measure else self
 
     def peak_of(self, recorded: str | None) -> Peak | None:
         """`recorded` is the device's name in the trace."""
         listed = find_peak(self.device, shorthand=True) if self.device else find_peak(recorded or "")
         if self.measure and listed is None and (self.device or recorded) == "cpu":
-            return Peak("cpu", _measured(), None, "measured with NumPy on the machine that ran this analysis")
+            return Peak(
+                "cpu", self.measured or _measured(), None, "measured with NumPy on the machine that ran this analysis"
+            )
         if not self.peak_tflops:
             return listed
         if listed is None:

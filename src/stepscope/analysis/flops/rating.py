@@ -11,7 +11,7 @@ from stepscope.analysis.flops.peaks import Peak
 from stepscope.analysis.flops.totals import Tally
 from stepscope.trace.notices import Notice
 
-GOOD_COVERAGE = 0.98
+_GOOD_COVERAGE = 0.98
 _LEAST_COVERAGE = 0.5
 """Below this, even a lower bound would mislead."""
 _NEGLIGIBLE = 0.001
@@ -76,7 +76,7 @@ def rate(
             executed[call.work.dtype] += call.work.flops * uses.calls
     total, missed_ns = executed.total(), tally.uncounted_ns.total()
     coverage = tally.counted_ns / (tally.counted_ns + missed_ns) if total and tally.counted_ns else None
-    lower_bound = bool(missed_ns) and (coverage or 0) < GOOD_COVERAGE
+    lower_bound = bool(missed_ns) and (coverage or 0) < _GOOD_COVERAGE
     stated = options.model_flops
     # A few stray products in a trace that is not of training deserve no warning.
     matters = total or tally.has_backward or missed_ns >= _STRAY_NS or options != FlopOptions()

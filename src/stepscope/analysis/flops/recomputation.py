@@ -79,7 +79,7 @@ def _repeated_products(tree: Tree, forward: Ints, backward: Ints, suspects: Ints
     sizes = np.unique([each.work.flops or 0 for each in tree.calls], return_inverse=True)[1]
     both = np.concatenate([forward, backward])
     group = np.zeros(len(tree.id), np.int64)
-    group[both] = np.unique(tree.step_id[both] * len(sizes) + sizes[tree.call[both]], return_inverse=True)[1]
+    group[both] = np.unique(tree.step[both] * len(sizes) + sizes[tree.call[both]], return_inverse=True)[1]
     ahead, back = (np.bincount(group[rows], minlength=len(both)) for rows in (forward, backward))
     spare = np.minimum(back - 2 * ahead, ahead)
     suspects = suspects[np.lexsort((tree.start[suspects], group[suspects]))]

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stepscope.analysis.arrays import Arrays
 from stepscope.analysis.flops import occupancy
 from stepscope.analysis.flops.counting import Counting, count
-from stepscope.analysis.flops.kernels import DEVICE_KEY, Kernels, load_kernels
+from stepscope.analysis.flops.kernels import Kernels, load_kernels
 from stepscope.analysis.flops.totals import Side, Tally, Uses
 from stepscope.analysis.flops.tree import Distinct, Tree, load_tree
 from stepscope.analysis.steps import Step
-from stepscope.analysis.timeline import spans_of
 from stepscope.trace.intervals import Flags, Ints, Spans
 from stepscope.trace.notices import Notice
 from stepscope.trace.schema import PHASES
-from stepscope.trace.sql import Connection, fetch_ints, fetch_row
+from stepscope.trace.sql import Connection, fetch_row
 
 _WAIT_NS = 100_000
 """A call into the device's runtime that takes longer is waiting for the device."""
@@ -41,22 +41,21 @@ def side_of(has_device_work: bool, notices: list[Notice]) -> Side:
     return "device" if has_device_work else "host"
 
 
-def add_capture(connection: Connection, setting: Setting, tally: Tally) -> None:
+def add_capture(connection: Connection, arrays: Arrays, setting: Setting, tally: Tally) -> None:
     """This also makes the table `operator_flops(id, flops, recomputed)`.
 
     It has a row for each host event that is counted, and one with NULL flops for each that should be and cannot.
     `uncounted_launchers(id)` has those that launch matrix kernels which are not counted.
     """
-    tree = load_tree(connection)
+    tree = load_tree(connection, arrays)
     counting = count(tree)
-    kernels = load_kernels(connection, tree, counting)
+    kernels = load_kernels(connection, arrays, tree, counting)
     _make_tables(connection, tree, counting, kernels)
-    steps = fetch_ints(connection, "SELECT id, start_ns, duration_ns FROM steps ORDER BY start_ns")
-    complete = np.array([step.complete for step in setting.steps], np.bool_)
-    ids, starts, durations = (steps[column][complete] for column in ("id", "start_ns", "duration_ns"))
+    ids = np.flatnonzero([step.complete for step in setting.steps])
+    starts, durations = arrays.steps.start[ids], (arrays.steps.end - arrays.steps.start)[ids]
     stretches = Spans.of(starts, starts + durations)
-    unlaunched = (kernels.step_id < 0) & (kernels.launcher < 0) & ~kernels.earlier
-    in_steps = np.isin(kernels.step_id, ids) | (unlaunched & stretches.holds(kernels.start))
+    unlaunched = (kernels.step < 0) & (kernels.launcher < 0) & ~kernels.earlier
+    in_steps = np.isin(kernels.step, ids) | (unlaunched & stretches.holds(kernels.start))
 
     _add_operators(tree, counting, kernels, setting.side, ids, tally)
     own = np.flatnonzero(kernels.call >= 0)
@@ -71,10 +70,9 @@ def add_capture(connection: Connection, setting: Setting, tally: Tally) -> None:
     tally.has_shapes = tally.has_shapes or bool(tree.calls or kernels.calls or fetch_row(connection, shaped)[0])
 
     matrix = kernels.counted | kernels.uncounted
-    devices = np.unique(kernels.device[matrix if matrix.any() else kernels.is_kind("kernel")])
-    if setting.device_names and len(devices):
-        used = connection.execute(f"SELECT DISTINCT {DEVICE_KEY}, device FROM device_events").fetchall()
-        tally.device_names |= {name for key, at in used if key in devices and (name := setting.device_names.get(at))}
+    devices = np.flatnonzero(np.bincount(kernels.device[matrix if matrix.any() else kernels.is_kind("kernel")]))
+    used = (kernels.devices[index] for index in devices)
+    tally.device_names |= {name for at in used if at is not None and (name := setting.device_names.get(at))}
     if not len(ids):
         return
     wall_ns = int(durations.sum())
@@ -82,7 +80,8 @@ def add_capture(connection: Connection, setting: Setting, tally: Tally) -> None:
     if setting.side == "device":
         paced_ns = (setting.device_pace_ns or 0) * len(ids)
         busy, device_ns = occupancy.on_devices(kernels, counting, in_steps, stretches, devices, paced_ns)
-        waits = spans_of(connection, f"host_events WHERE kind = 'runtime' AND duration_ns > {_WAIT_NS}")
+        host = arrays.host
+        waits = host.spans(host.where(lambda sort: sort.kind == "runtime") & (host.end - host.start > _WAIT_NS))
         tally.host_waits_ns += (waits & stretches).total
         if device_ns is not None:
             tally.host_waits_ns += device_ns - wall_ns
@@ -111,7 +110,7 @@ def _make_tables(connection: Connection, tree: Tree, counting: Counting, kernels
     connection.unregister("counted_rows")
 
 
-def _add_operators(tree: Tree, counting: Counting, kernels: Kernels, side: Side, step_ids: Ints, tally: Tally) -> None:
+def _add_operators(tree: Tree, counting: Counting, kernels: Kernels, side: Side, steps: Ints, tally: Tally) -> None:
     rows = np.flatnonzero(counting.counted | counting.moving)
     time_ns = tree.duration if side == "host" else np.zeros(len(tree.id), np.int64)
     elsewhere = np.zeros(len(tree.id), np.bool_)
@@ -125,7 +124,7 @@ def _add_operators(tree: Tree, counting: Counting, kernels: Kernels, side: Side,
     tf32 = tree.flags(kernels.owner[kernels.tf32 & kernels.counted])
     traits = (
         tree.phase[rows],
-        np.isin(tree.step_id[rows], step_ids),
+        np.isin(tree.step[rows], steps),
         counting.recomputed[rows],
         tf32[rows],
         elsewhere[rows],

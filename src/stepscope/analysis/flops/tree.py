@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
+from stepscope.analysis.arrays import Arrays, Lookup, among
 from stepscope.analysis.flops.calls import Call, Clues, Shape, Uncountable, Work, as_shape, json_list, parse_inputs
 from stepscope.analysis.flops.catalogue import BACKWARD_CONVOLUTIONS, Entry, Level, entry_of
 from stepscope.analysis.flops.convolutions import operands_of_backward
 from stepscope.analysis.flops.registry import REGISTERED
 from stepscope.trace.host import CALLS
 from stepscope.trace.intervals import Flags, Ints
-from stepscope.trace.schema import PHASES
-from stepscope.trace.sql import Connection, fetch_ints, literals
+from stepscope.trace.sql import Connection, literals
 
-NAME_KEY = "(hash(name) >> 1)::BIGINT"
-PHASE_INDEX = f"coalesce(list_position({literals(PHASES)}, phase), {len(PHASES)}) - 1"
-_CALL_KEY = "(hash(name, kind) >> 1)::BIGINT"
 _MOST = 2**62
+_ODD = 0x9E3779B97F4A7C15
+"""Keeps equal hashes from cancelling."""
 _parse = lru_cache(maxsize=1 << 12)(parse_inputs)
 """The ranks of a job mostly make the same calls."""
 
@@ -38,6 +38,8 @@ class Tree:
     """Rows are sorted by id. -1 stands for none."""
 
     id: Ints
+    event: Ints
+    """A row of the host's events."""
     parent: Ints
     """A row."""
     name: Ints
@@ -47,7 +49,8 @@ class Tree:
     start: Ints
     duration: Ints
     self_ns: Ints
-    step_id: Ints
+    step: Ints
+    """A row of the steps."""
     phase: Ints
     finished: Flags
     is_node: Flags
@@ -58,7 +61,8 @@ class Tree:
     calls: list[Distinct]
 
     def named(self, test: Callable[[str], bool]) -> Flags:
-        return np.array([test(name) for name in self.names], np.bool_)[self.name]
+        passed = np.array([test(name) for name in self.names], np.bool_)
+        return passed[self.name] if passed.any() else np.zeros(len(self.id), np.bool_)
 
     def listed(self, test: Callable[[Entry], bool]) -> Flags:
         return np.array([test(entry) for entry in self.entries], np.bool_)[self.name]
@@ -91,52 +95,54 @@ class Tree:
         return found
 
 
-def positions(keys: Ints, wanted: Ints) -> Ints:
-    """The index of each of `wanted` in the sorted `keys`, or -1."""
-    at = np.searchsorted(keys, wanted)
-    return np.where(np.append(keys, -1)[at] == wanted, np.where(at < len(keys), at, -1), -1).astype(np.int64)
-
-
-def load_tree(connection: Connection) -> Tree:
+def load_tree(connection: Connection, arrays: Arrays) -> Tree:
     """Empty if no operator is of interest."""
-    listed = connection.execute(
-        f"SELECT DISTINCT {_CALL_KEY}, name, kind FROM host_events WHERE kind IN ('operator', 'mark') ORDER BY 1"
-    ).fetchall()
-    names = [name or "" for _, name, _ in listed] + [""]
-    nothing = Entry(Level.NONE)
-    entries = [entry_of(n or "") if kind == "operator" or n in REGISTERED else nothing for _, n, kind in listed]
+    host, nothing = arrays.host, Entry(Level.NONE)
+    listed = sorted({(sort.name, sort.kind) for sort in host.sorts if sort.kind in ("operator", "mark")})
+    numbers = {label: number for number, label in enumerate(listed)}
+    names = [name for name, _ in listed] + [""]
+    entries = [entry_of(name) if kind == "operator" or name in REGISTERED else nothing for name, kind in listed]
     entries.append(nothing)
-    columns = fetch_ints(
-        connection,
-        f"""SELECT id, coalesce(parent_id, -1) AS parent, {_CALL_KEY} AS name, start_ns, duration_ns, self_ns,
-            coalesce(step_id, -1) AS step_id, {PHASE_INDEX} AS phase, coalesce(finished, true) AS finished,
-            coalesce(kind = 'operator' AND role = 'backward', false) AS is_node,
-            kind = 'operator' AND coalesce(sequence_number >= 0, false) AS has_sequence,
-            (hash(name, input_shapes, input_types, input_strides) >> 1)::BIGINT AS tensors,
-            (hash(input_values) >> 1)::BIGINT AS scalars
-        FROM host_events WHERE kind IN {literals(CALLS)} AND {any(entry.level for entry in entries)}""",
-    )
-    order = np.argsort(columns["id"], kind="stable")
-    columns = {name: values[order] for name, values in columns.items()}
-    name = positions(np.array([row[0] for row in listed], np.int64), columns["name"])
+    wanted = any(entry.level for entry in entries)
+    rows = host.by_id[host.where(lambda sort: wanted and sort.kind in CALLS)[host.by_id]].astype(np.int64)
+    ids, start = host.id[rows], host.start[rows]
+    name = host.values(lambda sort: numbers.get((sort.name, sort.kind), -1), rows)
+    columns = _read_operators(connection, ids)
     call, calls = _evaluate_calls(connection, columns, name, names, entries)
     return Tree(
-        id=columns["id"],
-        parent=positions(columns["id"], columns["parent"]),
+        id=ids,
+        event=rows,
+        parent=among(rows, len(host))[host.parent[rows]],
         name=name,
         call=call,
-        start=columns["start_ns"],
-        duration=columns["duration_ns"],
+        start=start,
+        duration=host.end[rows] - start,
         self_ns=columns["self_ns"],
-        step_id=columns["step_id"],
-        phase=columns["phase"],
-        finished=columns["finished"] > 0,
-        is_node=columns["is_node"] > 0,
-        has_sequence=columns["has_sequence"] > 0,
+        step=arrays.steps.at(start),
+        phase=arrays.phases.at(start),
+        finished=host.where(lambda sort: sort.finished is not False)[rows],
+        is_node=host.where(lambda sort: sort.kind == "operator" and sort.role == "backward")[rows],
+        has_sequence=columns["has_sequence"],
         names=names,
         entries=entries,
         calls=calls,
     )
+
+
+def _read_operators(connection: Connection, ids: Ints) -> dict[str, Any]:
+    """The columns that only the counting needs, in the order of `ids`. They are 0 for what is no operator or mark."""
+    if not len(ids):
+        return {"self_ns": ids, "has_sequence": ids > 0}
+    columns: dict[str, Any] = connection.execute(
+        """SELECT id, self_ns, kind = 'operator' AND coalesce(sequence_number >= 0, false) AS has_sequence,
+            hash(input_shapes, input_types, input_strides) AS tensors, hash(input_values) AS scalars
+        FROM host_events WHERE kind IN ('operator', 'mark')"""
+    ).fetchnumpy()
+    rows = Lookup(ids)(columns.pop("id"))
+    for name, values in columns.items():
+        columns[name] = np.zeros(len(ids), values.dtype)
+        columns[name][rows] = values
+    return columns | {"id": ids}
 
 
 def _evaluate_calls(
@@ -150,7 +156,8 @@ def _evaluate_calls(
         return call, calls
     # Scalars such as a learning rate would make every elementwise call a distinct one.
     with_scalars = np.array([entry.level > Level.BYTES for entry in entries])[name[rows]]
-    signature = columns["tensors"][rows] ^ (columns["scalars"][rows] * with_scalars)
+    signature = columns["tensors"][rows] * np.uint64(_ODD) ^ (columns["scalars"][rows] * with_scalars)
+    signature += name[rows].astype(np.uint64)
     _, first, group = np.unique(signature, return_index=True, return_inverse=True)
     connection.register("examples", {"id": columns["id"][rows[first]], "number": np.arange(len(first))})
     inputs = connection.execute(

@@ -33,13 +33,15 @@ class Standing:
 
     ranks: list[int]
     state: str
-    """absent (from a call that others are in), holds_gil, device_stopped, no_dump, mismatched, deadlocked, waiting,
-    or stuck (with nobody known to wait for it)."""
+    """absent (from a call that others are in), holds_gil, device_stopped, no_dump, left_loop, mismatched, deadlocked,
+    waiting, or stuck (with nobody known to wait for it)."""
     call: str | None = None
     where: str | None = None
     code: str | None = None
     stack: list[str] = field(default_factory=list)
     """Of the first of these ranks, innermost first."""
+    phase: str | None = None
+    """As marks or hooks had it on that rank."""
 
 
 @dataclass

@@ -11,6 +11,7 @@ from stepscope.analysis.hangs.waits import Lineup, line_up, place, title
 from stepscope.runfolder.attempts import Process
 from stepscope.runfolder.stall_frames import routine
 from stepscope.runfolder.stalls import FAILED, RECOVERED, STOPPED, STUCK, Stall
+from stepscope.runfolder.steplog import PHASES
 from stepscope.store.stalls import StallEvidence, Witness
 from stepscope.trace.notices import numbered
 
@@ -90,6 +91,9 @@ def _describe(witnesses: dict[int, Witness], processes: Sequence[Process]) -> Ha
     for rank, stall in stalls.items():
         if stall.holds_gil and culprits.get(rank) in ("absent", "stuck"):
             culprits[rank] = "holds_gil"
+    for manifest in (process.manifest for process in processes):
+        if manifest.status == "finished" and culprits.get(manifest.rank) == "no_dump" and _never_ended(witnesses):
+            culprits[manifest.rank] = "left_loop"
     waits.sort(key=lambda wait: _nearness(wait, culprits, lineup))
     steps = [stall.step for stall in stalls.values() if stall.step is not None]
     usuals = [stall.usual_s for stall in stalls.values() if stall.usual_s is not None]
@@ -104,6 +108,10 @@ def _describe(witnesses: dict[int, Witness], processes: Sequence[Process]) -> Ha
         caveats=_caveats(witnesses, world, culprits, lineup),
     )
     return _judged(hang, witnesses, stalls, processes) if stalls else hang
+
+
+def _never_ended(witnesses: dict[int, Witness]) -> bool:
+    return not all(map(_recovered, witnesses.values()))
 
 
 def _nearness(wait: Wait, culprits: dict[int, str], lineup: Lineup) -> tuple[object, ...]:
@@ -178,6 +186,7 @@ def _standings(
         where = place(stack) or (calls[rank].where if rank in calls else None)
         call = lineup.stopped[rank] if state == "device_stopped" else call
         standing = Standing([], state, call, where, stall.code if stall else None, lines)
+        standing.phase = stall.phase if stall and stall.phase in PHASES else None
         standings.setdefault((state, call, where), standing).ranks.append(rank)
     return list(standings.values())
 

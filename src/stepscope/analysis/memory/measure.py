@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from stepscope.analysis.arrays import HostEvents
 from stepscope.analysis.memory.blocks import Blocks, find_blocks, load_tensors
 from stepscope.analysis.memory.categories import OTHER, add_up, categorise
 from stepscope.analysis.memory.events import SANE_SIZE, Events, load_events
@@ -24,13 +25,13 @@ _TIMELINE_STRETCHES = 120
 _UNSAFE = HOLES | {"damaged_snapshot"}
 
 
-def measure_memory(connection: Connection, file: int, notices: list[Notice]) -> list[Memory]:
+def measure_memory(connection: Connection, host: HostEvents | None, file: int, notices: list[Notice]) -> list[Memory]:
     """`notices` are those of the capture that is open."""
     devices = connection.execute(
         f"""SELECT coalesce(device, '') FROM memory_events WHERE {SANE_SIZE}
         UNION SELECT coalesce(device, '') FROM memory_blocks WHERE {SANE_SIZE} ORDER BY 1"""
     ).fetchall()
-    owners, kinds = Owners(connection), {notice.kind for notice in notices}
+    owners, kinds = Owners(connection, host), {notice.kind for notice in notices}
     return [_measure(connection, load_events(connection, device), owners, file, kinds) for (device,) in devices]
 
 
@@ -98,7 +99,7 @@ def _measure(connection: Connection, events: Events, owners: Owners, file: int, 
         leak_unchecked=obstacle,
         pool=pool,
         out_of_memory=explain_refusal(connection, events, rhythm, pool),
-        timeline=_timeline(events, levels) if moves else None,
+        timeline=timeline_at(events, levels, thinned_states(events, levels, _TIMELINE_STRETCHES)) if moves else None,
     )
 
 
@@ -140,13 +141,16 @@ def _steps(events: Events, rhythm: Rhythm, levels: Ints, growth_shows: bool) -> 
     return steps
 
 
-def _timeline(events: Events, levels: Ints) -> Timeline:
-    """Each stretch of states keeps its highest and its lowest."""
-    width = -(-len(levels) // _TIMELINE_STRETCHES)
+def thinned_states(events: Events, levels: Ints, count: int) -> Ints:
+    """Each of `count` stretches of states keeps its highest and its lowest."""
+    width = -(-len(levels) // count)
     stretches = np.pad(levels, (0, -len(levels) % width), "edge").reshape(-1, width)
     opens = np.arange(len(stretches)) * width
     kept = [opens + stretches.argmax(axis=1), opens + stretches.argmin(axis=1), [0, len(events)]]
-    states = np.unique(np.concatenate(kept if events.reserved is None else [*kept, [events.reserved.argmax()]]))
+    return np.unique(np.concatenate(kept if events.reserved is None else [*kept, [events.reserved.argmax()]]))
+
+
+def timeline_at(events: Events, levels: Ints, states: Ints) -> Timeline:
     return Timeline(
         time_ms=[_ms(events, time) for time in events.time[np.maximum(states - 1, 0)]],
         allocated_bytes=levels[states].tolist(),

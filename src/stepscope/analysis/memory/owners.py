@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.analysis.arrays import HostEvents, HostSort, among, read_arrays
 from stepscope.analysis.memory.blocks import Blocks
 from stepscope.analysis.memory.events import Events
-from stepscope.trace.frames import ALLOCATION, FRAME, PLUMBING
+from stepscope.trace.frames import FRAME, is_allocation, is_plumbing, readable
 from stepscope.trace.intervals import Ints
-from stepscope.trace.nesting import climb
-from stepscope.trace.sql import Connection, fetch_ints, literal
-
-_PARTS = f"regexp_extract(frame.name, {literal(FRAME)}, ['file', 'line', 'function'])"
-_WORKS = f"kind IN ('operator', 'collective') AND NOT regexp_full_match(name, {literal(ALLOCATION)})"
-_IS_USERS = f"""regexp_matches(name, {literal(FRAME)})
-    AND NOT regexp_matches(regexp_extract(name, {literal(FRAME)}, 1), {literal(PLUMBING)})"""
+from stepscope.trace.nesting import climb, nesting_order, pick
+from stepscope.trace.sql import Connection
 
 
 class Owner(NamedTuple):
@@ -27,86 +25,106 @@ class Owner(NamedTuple):
 
 
 class Owners:
-    """For the capture that is open on `connection`."""
+    """For the capture that is open on `connection`, whose host events are read if they are not given."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, host: HostEvents | None = None) -> None:
         self._connection = connection
+        self._given = host
 
     def of(self, events: Events, blocks: Blocks, rows: Ints) -> tuple[list[Owner], Ints]:
         """The distinct owners, and for each of those rows the index of its own."""
-        born = blocks.born[rows]
+        host, born = self._host, blocks.born[rows]
         times, threads = np.append(events.time, -(2**62))[born], np.append(events.thread, 0)[born]
-        call, frame = self._calls.around(times, threads), self._frames.around(times, threads)
+        call, operator = self._calls.around(times, threads)
+        _, frame = self._frames.around(times, threads)
         wanted = {
             "position": np.arange(len(rows)),
             "event_id": np.append(events.id, -1)[born],
             "snapshot_id": blocks.snapshot_id[rows],
             "tensor_id": blocks.tensor_id[rows],
-            "call_id": self._calls.id[call],
-            "operator_id": self._calls.telling_id[call],
-            "frame_id": self._frames.telling_id[frame],
+            "call_id": pick(host.id, call),
+            "call_sort": pick(host.sort, call),
+            "operator_sort": pick(host.sort, operator),
+            "frame_sort": pick(host.sort, frame),
         }
         self._connection.register("wanted", wanted)
         groups = self._connection.execute(
-            f"""SELECT coalesce(tensor.module, call.module), coalesce(operator.name, event.operator, block.operator,
-                    CASE WHEN call.kind = 'operator' THEN call.name END),
-                coalesce(event.source, block.source, CASE WHEN frame.name IS NOT NULL THEN
-                    format('{{}} ({{}}:{{}})', {_PARTS}.function, {_PARTS}.file, {_PARTS}.line) END),
-                list(position)
+            """SELECT coalesce(tensor.module, call.module), coalesce(event.operator, block.operator),
+                coalesce(event.source, block.source), call_sort, operator_sort, frame_sort, list(position)
             FROM wanted LEFT JOIN memory_events AS event ON event.id = wanted.event_id
                 LEFT JOIN memory_blocks AS block ON block.id = wanted.snapshot_id
                 LEFT JOIN tensors AS tensor ON tensor.id = wanted.tensor_id
-                LEFT JOIN host_events AS call ON call.id = wanted.call_id
-                LEFT JOIN host_events AS operator ON operator.id = wanted.operator_id
-                LEFT JOIN host_events AS frame ON frame.id = wanted.frame_id
-            GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"""
+                LEFT JOIN (SELECT id, module FROM host_events WHERE module IS NOT NULL) AS call
+                    ON call.id = wanted.call_id
+            GROUP BY ALL"""
         ).fetchall()
         self._connection.unregister("wanted")
+        positions: dict[Owner, list[int]] = {}
+        for module, name, source, *sorts, members in groups:
+            inner, working, users = (host.sorts[sort] if sort >= 0 else None for sort in sorts)
+            if working:
+                name = working.name
+            elif name is None and inner and inner.kind == "operator":
+                name = inner.name
+            source = readable(users.name) if source is None and users else source
+            positions.setdefault(Owner(module, name, source), []).extend(members)
+        owners = sorted(positions, key=lambda owner: [(text is None, text) for text in owner])
         index = np.zeros(len(rows), np.int64)
-        for number, group in enumerate(groups):
-            index[group[3]] = number
-        return [Owner(*group[:3]) for group in groups], index
+        for number, owner in enumerate(owners):
+            index[positions[owner]] = number
+        return owners, index
+
+    @functools.cached_property
+    def _host(self) -> HostEvents:
+        return read_arrays(self._connection).host if self._given is None else self._given
 
     @functools.cached_property
     def _calls(self) -> _Ranges:
-        return _Ranges(self._connection, "kind NOT IN ('step', 'phase', 'python')", _WORKS)
+        return _Ranges(self._host, lambda sort: sort.kind not in ("step", "phase", "python"), _works)
 
     @functools.cached_property
     def _frames(self) -> _Ranges:
-        return _Ranges(self._connection, "kind = 'python'", _IS_USERS)
+        return _Ranges(self._host, lambda sort: sort.kind == "python", _is_users)
+
+
+def _works(sort: HostSort) -> bool:
+    return sort.kind in ("operator", "collective") and not is_allocation(sort.name)
+
+
+def _is_users(sort: HostSort) -> bool:
+    frame = re.match(FRAME, sort.name) if sort.kind == "python" else None
+    return frame is not None and not is_plumbing(frame[1])
 
 
 class _Ranges:
-    """Ranges that nest. The row -1 stands for none, and has the id -1."""
+    """Some of the host's events, which nest."""
 
-    def __init__(self, connection: Connection, which: str, telling: str) -> None:
-        columns = fetch_ints(
-            connection,
-            f"""SELECT id, coalesce(parent_id, -1) AS parent, (hash(process, thread) >> 1)::BIGINT AS thread,
-                start_ns AS first, start_ns + duration_ns AS last, {telling} AS telling
-            FROM host_events WHERE {which}""",
-        )
-        order = np.lexsort((columns["id"], -columns["last"], columns["first"], columns["thread"]))
-        ids, parents, self._thread, first, last, tells = (values[order] for values in columns.values())
-        by_id = np.argsort(ids)
-        nearest = by_id[np.minimum(np.searchsorted(ids[by_id], parents), len(ids) - 1)]
-        self._parent = np.where(ids[nearest] == parents, nearest, -1)
-        self._first, self._last = np.append(first, -(2**63)), last
-        self.id = np.append(ids, -1)
-        told = climb(self._parent, tells == 0)
-        self.telling_id = np.append(np.where(tells[told] == 1, ids[told], -1), -1)
-        """Of the innermost range at or around each that is worth naming."""
+    def __init__(self, host: HostEvents, which: Callable[[HostSort], bool], tells: Callable[[HostSort], bool]) -> None:
+        rows = host.rows(which)
+        thread, self._threads = host.numbered(lambda sort: sort.thread_key, rows)
+        order = nesting_order(thread, host.start[rows], host.end[rows] - host.start[rows], host.id[rows])
+        self._rows = rows = rows[order]
+        self._opens = np.searchsorted(thread[order], np.arange(len(self._threads) + 1))
+        self._parent = among(rows, len(host))[host.parent[rows]]
+        self._first, self._last = np.append(host.start[rows], -(2**63)), host.end[rows]
+        telling = host.where(tells)[rows]
+        told = climb(self._parent, ~telling)
+        self._told = np.where(telling[told], rows[told], -1)
 
-    def around(self, times: Ints, threads: Ints) -> Ints:
-        """The innermost range at each time. Where the thread is -1, that of any thread which began last."""
+    def around(self, times: Ints, threads: Ints) -> tuple[Ints, Ints]:
+        """The host's row of the innermost range at each time, and of the innermost that is worth naming.
+
+        Where the thread is -1, the range is that of any thread which began last.
+        """
         found = np.full(len(times), -1, np.int64)
-        known, opens, counts = np.unique(self._thread, return_index=True, return_counts=True)
-        for thread, first, count in zip(known, opens, counts, strict=True):
+        for thread, first, last in sorted(zip(self._threads, self._opens[:-1], self._opens[1:], strict=True)):
+            if first == last:
+                continue
             asked = np.flatnonzero((threads == thread) | (threads == -1))
-            place = np.searchsorted(self._first[first : first + count], times[asked], "right") - 1
+            place = np.searchsorted(self._first[first:last], times[asked], "right") - 1
             row = np.where(place >= 0, first + place, -1)
             while (ended := (row >= 0) & (self._last[row] < times[asked])).any():
                 row[ended] = self._parent[row[ended]]
             later = self._first[row] > self._first[found[asked]]
             found[asked[later]] = row[later]
-        return found
+        return pick(self._rows, found), pick(self._told, found)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stepscope.analysis.steplog.job import Contrast, JobLog
-from stepscope.analysis.steplog.stretch import COLLECTIVE, Place, Sampled
+from stepscope.analysis.steplog.stretch import COLLECTIVE, Place, Sampled, follower
 
 _MAY_WAIT = re.compile(
     rf"{COLLECTIVE.pattern}|backward|autograd|synchronize|torch\.futures|deepspeed|DataLoaderDispatcher"
@@ -30,7 +31,7 @@ class Rise:
     place: Place | None
     """The line that gained most, in the function that did. None unless the samples are clear."""
     place_ns: float
-    """That function's gain."""
+    """That function's gain, with what samples miss of Python."""
     place_share: float
     """Its share of the step before."""
 
@@ -121,21 +122,54 @@ def _rise(contrast: Contrast) -> Rise:
     ns = max(after.mean_ns - before.mean_ns, (after.median_ns - before.median_ns) / 2)
     phases = {phase: time - before.phases.get(phase, 0) for phase, time in after.phases.items()}
     phase = max(phases, key=phases.__getitem__)
-
-    def function(place: Place) -> object:
-        # A loop's own function holds both its work and its waits.
-        name = place.name
-        return name and (place.phase, name.text, name.file, bool(_MAY_WAIT.search(name.call or "")))
-
-    gains: dict[object, float] = {}
-    for stretch, sign in ((after, 1), (before, -1)):
-        for place, sampled in stretch.places.items():
-            gains[function(place)] = gains.get(function(place), 0) + sign * sampled.ns
-    worst = max(gains, key=gains.__getitem__, default=None)
-    lines = {place: sampled for place, sampled in after.places.items() if function(place) == worst}
+    gains = _gains(contrast)
+    possible = (_function(place) for place in after.places if _room(contrast, place.phase) >= ns / 3)
+    worst = max(possible, key=gains.__getitem__, default=None)
+    lines = {place: sampled for place, sampled in after.places.items() if _function(place) == worst}
     if not (worst and before.places) or gains[worst] < ns / 3 or sum(s.hits for s in lines.values()) < _LEAST_HITS:
         return Rise(contrast, ns, phase, phases[phase], None, 0, before.phases.get(phase, 0) / max(before.mean_ns, 1))
     line = max(lines, key=lambda place: lines[place].ns - before.places.get(place, Sampled(0, 0)).ns)
-    earlier = sum(sampled.ns for place, sampled in before.places.items() if function(place) == worst)
+    earlier = sum(sampled.ns for place, sampled in before.places.items() if _function(place) == worst)
     phase = line.phase if phases.get(line.phase, 0) >= ns / 3 else phase
     return Rise(contrast, ns, phase, phases[phase], line, gains[worst], earlier / max(before.mean_ns, 1))
+
+
+def _room(contrast: Contrast, phase: str) -> float:
+    """By the clock, how much the phase grew, or all that was not timed. A few samples can show far more by chance."""
+    before, after = contrast.before, contrast.after
+    timed = (before.phases.keys() & after.phases.keys()) - {"other", *before.estimated, *after.estimated}
+    gains = {each: after.phases[each] - before.phases[each] for each in timed}
+    return gains.get(phase, after.mean_ns - before.mean_ns - sum(gains.values()))
+
+
+def _function(place: Place) -> object:
+    """A loop's own function holds both its work and its waits."""
+    name = place.name
+    return name and (place.phase, name.text, name.file, bool(_MAY_WAIT.search(name.call or "")))
+
+
+def _by_function(times: Iterable[tuple[Place, float]]) -> dict[object, float]:
+    totals: dict[object, float] = {}
+    for place, ns in times:
+        totals[_function(place)] = totals.get(_function(place), 0) + ns
+    return totals
+
+
+def _gains(contrast: Contrast) -> dict[object, float]:
+    """By function. Samples miss as much of a run of Python after it has grown, so only a new one gains by that."""
+    sides = contrast.before, contrast.after
+    before, after = (_by_function((place, each.ns) for place, each in side.places.items()) for side in sides)
+    missed_before, missed_after = (_by_function(side.missed().items()) for side in sides)
+    gains = {key: after.get(key, 0) - before.get(key, 0) for key in after | before}
+    running = contrast.after.missed()
+    calls = {
+        place: each.ns - contrast.before.places.get(place, Sampled(0, 0)).ns
+        for place, each in contrast.after.places.items()
+        if place not in running
+    }
+    for key, ns in missed_after.items():
+        if after[key] >= 2 * before.get(key, 0) and (missed := ns - missed_before.get(key, 0)) > 0:
+            gains[key] += missed
+            if call := follower(missed, calls):
+                gains[_function(call)] -= min(missed, calls.pop(call))
+    return gains

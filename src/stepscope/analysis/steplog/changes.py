@@ -45,7 +45,7 @@ def find_change(durations: Floats, counts: Floats) -> Change | None:
     if not slow.any():
         return None
     edges = np.arange(len(blocks) + 1) * _BLOCK + len(durations) % _BLOCK
-    if slow[-3:].any() and (change := _lasting(durations, counts, int(edges[_turn(slow)]))):
+    if slow[-3:].any() and (change := _lasting(durations, counts, int(edges[best_cut(slow)]))):
         return change
     first, last = _densest(slow)
     return _ended(durations, counts, int(edges[first]), int(edges[last]))
@@ -59,7 +59,7 @@ def _baselines(blocks: Floats) -> Floats:
     return np.minimum.accumulate(baselines)[:-1]
 
 
-def _turn(slow: Flags) -> int:
+def best_cut(slow: Flags) -> int:
     """The cut that best leaves fast ones before it and slow ones after. Of equals, the last."""
     score = np.append(0, np.cumsum(np.where(slow, 1, -1)))
     return len(slow) - int(score[::-1].argmin())
@@ -68,7 +68,7 @@ def _turn(slow: Flags) -> int:
 def _densest(slow: Flags) -> tuple[int, int]:
     score = np.append(0, np.cumsum(np.where(slow, 1, -1)))
     last = int((score - np.minimum.accumulate(score)).argmax())
-    return _turn(slow[:last]), last
+    return best_cut(slow[:last]), last
 
 
 def _lasting(durations: Floats, counts: Floats, guess: int) -> Change | None:
@@ -79,7 +79,7 @@ def _lasting(durations: Floats, counts: Floats, guess: int) -> Change | None:
     # The level that it has now, so that a small rise long before does not pass for the start of a large one.
     recent = max(LEAST_SLOW, (rows - guess) // 10)
     for high in (float(np.median(durations[-recent:])), float(np.median(durations[guess:]))):
-        start = _turn(durations > (low + high) / 2)
+        start = best_cut(durations > (low + high) / 2)
         if not LEAST_BEFORE <= start <= rows - LEAST_SLOW:
             continue
         near = max(2 * _BLOCK, min(start, rows - start) // 20)

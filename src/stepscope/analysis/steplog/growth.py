@@ -12,7 +12,7 @@ import numpy as np
 from stepscope.analysis.steplog.log import Floats
 
 LEAST_STEPS = 30
-LEAST_READINGS = 8
+_LEAST_READINGS = 8
 _PARTS = 6
 _LEAST_GROWTH = 48 << 20
 """Over the steps that are judged. A healthy process wanders by less."""
@@ -27,7 +27,7 @@ class Growth:
 
 
 def can_tell(steps: Floats) -> bool:
-    return len(steps) >= LEAST_READINGS and steps[-1] - steps[0] + 1 >= LEAST_STEPS
+    return len(steps) >= _LEAST_READINGS and steps[-1] - steps[0] + 1 >= LEAST_STEPS
 
 
 def find_growth(steps: Floats, levels: Floats) -> Growth | None:

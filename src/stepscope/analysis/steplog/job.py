@@ -1,20 +1,22 @@
-"""Brings the ranks' logs together. Only one is in memory at a time."""
+"""Brings the ranks' logs together. A process has only one in memory at a time."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from stepscope._errors import InputError
 from stepscope.analysis.steplog.changes import LEAST_BEFORE, LEAST_SLOW
 from stepscope.analysis.steplog.log import Log, read_log
 from stepscope.analysis.steplog.ranks import RankLog, Turn, reduce_log
 from stepscope.analysis.steplog.series import Series, join, thin
 from stepscope.analysis.steplog.stretch import Stretch, measure
+from stepscope.executor.base import Executor, Failure, Task
 from stepscope.runfolder.attempts import Process
+from stepscope.runfolder.steplog import FOLDER
 from stepscope.store.dataset import Progress
 from stepscope.store.monitored import was_monitored
 from stepscope.trace.intervals import Ints
@@ -48,7 +50,9 @@ class JobLog:
         return max(self.world_size - len(self.ranks), 0)
 
 
-def read_logs(processes: Sequence[Process], progress: Progress) -> tuple[JobLog | None, list[Notice]]:
+def read_logs(
+    processes: Sequence[Process], progress: Progress, executor: Executor
+) -> tuple[JobLog | None, list[Notice]]:
     """Also returns what could not be read."""
     processes = [process for process in processes if was_monitored(process.folder)]
     if len({process.manifest.rank for process in processes}) < len(processes):
@@ -56,29 +60,40 @@ def read_logs(processes: Sequence[Process], progress: Progress) -> tuple[JobLog 
             Notice("mixed_logs", "These step logs are of several jobs, and were not read. Pass one at a time.")
         ]
     ranks, series, notices = [], None, []
-    for done, process in enumerate(processes, 1):
-        try:
-            if (log := read_log(process.folder)) is not None:
-                ranks.append(reduce_log(process, log))
-                series = thin(log) if series is None else join(series, thin(log))
-        except InputError as error:
-            notices.append(Notice("unreadable_file", str(error)))
-        progress("Reading step logs", done, len(processes))
+    with executor.map(Task(_reduce, _needs), processes) as results:
+        for done, (process, result) in enumerate(zip(processes, results, strict=True), 1):
+            if isinstance(result, Failure):
+                notices.append(Notice("unreadable_file", result.about(process.folder / FOLDER)))
+            elif result is not None:
+                ranks.append(replace(result[0], process=process))
+                series = result[1] if series is None else join(series, result[1])
+            progress("Reading step logs", done, len(processes))
     if series is None:
         return None, notices
     contrasts = []
     if (turn := _common_turn(ranks)) is not None:
-        for done, rank in enumerate(ranks, 1):
-            with contextlib.suppress(InputError):
-                if (log := read_log(rank.process.folder)) and (contrast := _contrast(rank, log, turn)):
+        with executor.map(Task(partial(_contrast, turn), lambda rank: _needs(rank.process)), ranks) as compared:
+            for done, (rank, contrast) in enumerate(zip(ranks, compared, strict=True), 1):
+                if isinstance(contrast, Failure):
+                    notices.append(Notice("unreadable_file", contrast.about(rank.process.folder / FOLDER)))
+                elif contrast is not None:
                     contrasts.append(contrast)
-            progress("Comparing steps", done, len(ranks))
+                progress("Comparing steps", done, len(ranks))
     world_size = max(process.manifest.world_size for process in processes)
     return JobLog(ranks, world_size, series, turn, contrasts), notices
 
 
+def _needs(process: Process) -> list[Path]:
+    return [process.folder]
+
+
+def _reduce(process: Process) -> tuple[RankLog, Series] | None:
+    log = read_log(process.folder)
+    return None if log is None else (reduce_log(process, log), thin(log))
+
+
 def _common_turn(ranks: list[RankLog]) -> Turn | None:
-    """Of the ranks that are still slow, or else of those that were, the one with the median start."""
+    """Of the ranks that are still slow, or else of those that were, the surest with the median start."""
     turns = [rank.turn for rank in ranks if rank.turn is not None]
     turns = [turn for turn in turns if not turn.change.ended] or turns
     if not turns:
@@ -86,10 +101,15 @@ def _common_turn(ranks: list[RankLog]) -> Turn | None:
     # Ranks that wait for one another lose equally. Of those that do not, the worst matter.
     most = max(turn.change.after_ns - turn.change.before_ns for turn in turns)
     turns = [turn for turn in turns if turn.change.after_ns - turn.change.before_ns >= most / 2]
+    # The rank at fault shows the start in one phase, and the others only through their waits.
+    surest = min(turn.within for turn in turns)
+    turns = [turn for turn in turns if turn.within == surest]
     return sorted(turns, key=lambda turn: turn.change.start)[(len(turns) - 1) // 2]
 
 
-def _contrast(rank: RankLog, log: Log, turn: Turn) -> Contrast | None:
+def _contrast(turn: Turn, rank: RankLog) -> Contrast | None:
+    if (log := read_log(rank.process.folder)) is None:
+        return None
     change, ends = turn.change, log.position + log.steps
     before = np.flatnonzero(log.calm & (ends <= change.start))
     before = before[-min(max(len(before) * 3 // 4, LEAST_BEFORE), _MOST_COMPARED) :]

@@ -31,6 +31,8 @@ class Log:
     names: dict[int, Name]
     noticed: int | None
     """From which step the monitor itself last found steps slow."""
+    recompiled: list[dict[str, Any]]
+    """The events of that kind."""
 
     @cached_property
     def steps(self) -> Ints:
@@ -81,4 +83,5 @@ def as_columns(stored: StepLog, process_folder: Path) -> Log | None:
     kept = (serial[owner] == details["serial"]) & (details["phase"] < len(PHASES)) & (details["time_ns"] >= 0)
     steps = (event.get("step") for event in reversed(stored.events) if event.get("kind") == "slowdown")
     noticed = next((step for step in steps if isinstance(step, int)), None)
-    return Log(rows, details if kept.all() else details[kept], stored.names, noticed)
+    recompiled = [event for event in stored.events if event.get("kind") == "recompile"]
+    return Log(rows, details if kept.all() else details[kept], stored.names, noticed, recompiled)

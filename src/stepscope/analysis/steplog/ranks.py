@@ -6,15 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.analysis.steplog.changes import Change, find_change
+from stepscope.analysis.hostcode.figures import Habits
+from stepscope.analysis.hostcode.habits import find_habits
+from stepscope.analysis.steplog.changes import LEAST_SLOW, Change, find_change
+from stepscope.analysis.steplog.efforts import Efforts, measure_efforts
 from stepscope.analysis.steplog.growth import Growth, can_tell, find_growth
 from stepscope.analysis.steplog.log import Log
+from stepscope.analysis.steplog.onset import NEAR, date_onset
 from stepscope.analysis.steplog.stretch import Stretch, measure
 from stepscope.runfolder.attempts import Process
 from stepscope.runfolder.steplog import Flag
 from stepscope.trace.intervals import Flags
 
 _PROFILERS = int(Flag.RECORDED | Flag.DISTURBED | Flag.FIRST)
+_MOST_IN_A_SHORT_LOG = 1000
 _MOST_COPIES = 10
 """A coarse row counts as this many steps when a change is sought, so that a few of them make a baseline."""
 
@@ -28,7 +33,7 @@ class Turn:
     first_step: int
     last_step: int
     within: int
-    """How many steps the rows on either side of the start hold. 1 if the first slow step is known exactly."""
+    """To how many steps the start is known, for coarse rows, a window or noise. 1 if it is known exactly."""
     steps: int
 
 
@@ -56,10 +61,15 @@ class RankLog:
     """The data phase of a step, without the one longest wait."""
     recompiles: int | None
     own_ns: int
+    efforts: Efforts
     turn: Turn | None
     noticed: int | None
     host: MemoryTrend | None
     device: MemoryTrend | None
+    habits: Habits | None
+    """Since any lasting change."""
+    earlier_habits: Habits | None
+    """Before it."""
 
     @property
     def rank(self) -> int:
@@ -74,6 +84,8 @@ def reduce_log(process: Process, log: Log) -> RankLog:
     rows, steps = log.rows, int(log.steps.sum())
     usual = measure(log, log.usable)
     coarse, recompiles = np.flatnonzero(log.steps > 1), rows["recompiles"]
+    turn = _turn(log)
+    since = log.position >= (turn.change.start if turn and not turn.change.ended else 0)
     return RankLog(
         process=process,
         first_step=int(rows["step"][0]),
@@ -86,10 +98,13 @@ def reduce_log(process: Process, log: Log) -> RankLog:
         steady_data_ns=_steady_data(log, usual),
         recompiles=int(recompiles[recompiles >= 0].sum()) if (recompiles >= 0).any() else None,
         own_ns=int(np.maximum(rows["own_ns"], 0).sum()),
-        turn=_turn(log),
+        turn=turn,
+        efforts=measure_efforts(log),
         noticed=log.noticed,
         host=_trend(log, "host_bytes"),
         device=_trend(log, "device_bytes"),
+        habits=find_habits(log, since),
+        earlier_habits=find_habits(log, ~since),
     )
 
 
@@ -106,15 +121,30 @@ def _steady_data(log: Log, usual: Stretch) -> float | None:
 
 
 def _turn(log: Log) -> Turn | None:
-    calm = np.flatnonzero(log.calm)
+    if (turn := _turn_among(log, log.calm)) is not None or len(log.rows) > _MOST_IN_A_SHORT_LOG:
+        return turn
+    # A window takes several of a short run's early steps. It only slows them, so they can stand for those before.
+    turn = _turn_among(log, log.rows["flags"] & (Flag.FIRST | Flag.IRREGULAR | Flag.CHORE) == 0)
+    if turn is None or turn.change.ended:
+        return None
+    calm = log.calm[log.position >= turn.change.start]
+    return turn if calm.sum() >= max(LEAST_SLOW, len(calm) / 2) else None
+
+
+def _turn_among(log: Log, chosen: Flags) -> Turn | None:
     copies = np.minimum(log.steps, _MOST_COPIES)
-    index = np.repeat(calm, copies[calm])
+    index = np.repeat(np.flatnonzero(chosen), copies[chosen])
     change = find_change(log.rows["median_ns"][index].astype(np.float64), (log.steps / copies)[index])
     if change is None:
         return None
-    before, first, last = index[change.start - 1], index[change.start], index[change.stop - 1]
+    start, doubt, low = change.start, 0, max(change.start - NEAR, 0)
+    near = index[low : min(start + NEAR, change.stop)]
+    if not change.gradual and log.steps[near].max() == 1:
+        start, doubt = date_onset(log.rows[near], start - low)
+        start += low
+    before, first, last = index[start - 1], index[start], index[change.stop - 1]
     # Steps under the profiler cannot be judged, and the first slow one may be among them.
-    within = max(int(log.position[first] - log.position[before]), int(log.steps[first]))
+    within = max(int(log.position[first] - log.position[before]), int(log.steps[first])) + doubt
     stop = int(log.position[last] + log.steps[last])
     return Turn(
         replace(change, start=int(log.position[first]), stop=stop),

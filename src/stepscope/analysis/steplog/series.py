@@ -10,7 +10,7 @@ from stepscope.analysis.steplog.log import Floats, Log
 from stepscope.analysis.steplog.stretch import phase_times
 from stepscope.trace.intervals import Ints
 
-MOST_POINTS = 256
+_MOST_POINTS = 256
 _PEAKS = ("longest_ns", "host_bytes", "device_bytes")
 
 
@@ -48,7 +48,7 @@ def join(one: Series, other: Series) -> Series:
 
 
 def _shift(first: int, last: int) -> int:
-    return next(shift for shift in range(64) if (last >> shift) - (first >> shift) < MOST_POINTS)
+    return next(shift for shift in range(64) if (last >> shift) - (first >> shift) < _MOST_POINTS)
 
 
 def _peaks(group: Ints, values: Floats, groups: int) -> Floats:

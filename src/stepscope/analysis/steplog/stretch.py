@@ -9,12 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.analysis.steplog.log import Floats, Log
-from stepscope.runfolder.steplog import OTHER, PHASES, Kind, Name
+from stepscope.runfolder.steplog import INTERPRETER, OTHER, PHASES, Kind, Name
 from stepscope.trace.intervals import Flags, Ints
 
 COLLECTIVE = re.compile(r"(?<!data\.)distributed|all_?reduce|all_?gather|reduce_?scatter|barrier|broadcast")
 """In the name of a library's function."""
 
+COLLECT = "gc.collect"
+
+GIL_NS = 5e6
+"""Python gives the GIL to the sampler only after this long, so samples miss as much of each stretch of it."""
+
+_LEAST_INTERRUPTED, _MOST_MISSED = 3, 3
+"""Samples that show such stretches; and what was missed of them, over what was seen."""
 _MOST_PLACES = 32
 _NAMES = 1 << 16
 
@@ -28,6 +35,14 @@ class Place(NamedTuple):
 class Sampled(NamedTuple):
     ns: float
     hits: int
+    caller: str | None = None
+    """The usual one."""
+    interrupted: int = 0
+    """Of the hits, those for which the interpreter had to take the GIL from running Python."""
+    longer_ns: float = 0.0
+    """By how much the steps with those hits are longer than the median one."""
+    collects: bool = False
+    """The line calls `gc.collect`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,33 @@ class Stretch:
         )
         return max(self.mean_ns - self.phases.get("backward", 0) - sum(waits), 0)
 
+    def missed(self) -> dict[Place, float]:
+        """For the places that run Python, the time that samples miss of them.
+
+        A sample that falls due in the last GIL_NS of a run of Python is taken in the next call that lets go of the GIL.
+        The log does not say which call that is. A phase is taken to hold at most one such run in a step.
+        """
+        running = {place: each for place, each in self.places.items() if each.ns and 2 * each.interrupted >= each.hits}
+        found = {}
+        for place, sampled in running.items():
+            alike = [each for other, each in running.items() if other.phase == place.phase]
+            # What is seen of one run: all that is seen in a step, or more if only the longer steps hold one.
+            seen = max(sum(each.ns for each in alike), sampled.longer_ns - GIL_NS)
+            if missed := missed_of_run(seen, sum(each.interrupted for each in alike)):
+                found[place] = missed * sampled.ns / seen
+        return found
+
+
+def missed_of_run(seen_ns: float, hits: int) -> float:
+    """What samples miss of a run of Python, of which they have seen this much."""
+    return min(GIL_NS, _MOST_MISSED * seen_ns) if hits >= _LEAST_INTERRUPTED else 0.0
+
+
+def follower(missed_ns: float, times: dict[Place, float]) -> Place | None:
+    """The call that is likeliest to follow a run of Python: it has the samples missed of that, and little else."""
+    fitting = (place for place, ns in times.items() if 0 < ns < 2 * missed_ns)
+    return min(fitting, key=lambda place: abs(times[place] - missed_ns), default=None)
+
 
 def measure(log: Log, chosen: Flags) -> Stretch:
     """At least one row must be chosen."""
@@ -75,16 +117,17 @@ def measure(log: Log, chosen: Flags) -> Stretch:
         value = float(rows[column][known].sum(dtype=np.float64) / known_steps) if 2 * known_steps > count else None
         return value if value is not None and np.isfinite(value) else None
 
-    details = log.details.compress(chosen[log.row_of_detail])
+    among, kinds = chosen[log.row_of_detail], log.details["kind"]
+    median = _weighted_median(rows["median_ns"].astype(np.float64), steps)
     return Stretch(
         steps=count,
         mean_ns=total / count,
-        median_ns=weighted_median(rows["median_ns"].astype(np.float64), steps),
+        median_ns=median,
         longest_ns=int(rows["longest_ns"].max()),
         phases={phase: float(ns[0]) / count for phase, ns in phases.items()},
         estimated=estimated,
-        places=_places(log, details.compress(details["kind"] == Kind.PLACE), total / count),
-        marks=_marks(log, details.compress(details["kind"] == Kind.MARK), count),
+        places=_places(log, among & (kinds == Kind.PLACE), total / count, median),
+        marks=_marks(log, log.details.compress(among & (kinds == Kind.MARK)), count),
         cpu_ns=mean("cpu_ns"),
         gc_ns=mean("gc_ns"),
         compile_ns=mean("compile_ns"),
@@ -121,7 +164,7 @@ def phase_times(log: Log, group: Ints, groups: int) -> tuple[dict[str, Floats], 
     return times | {"other": np.maximum(whole - sum(times.values()), 0)}, estimated
 
 
-def weighted_median(values: Floats, weights: Ints) -> float:
+def _weighted_median(values: Floats, weights: Ints) -> float:
     if weights.max() == 1:
         return float(np.median(values))
     order = np.argsort(values)
@@ -129,17 +172,22 @@ def weighted_median(values: Floats, weights: Ints) -> float:
     return float(values[order[np.searchsorted(done, done[-1] / 2)]])
 
 
-def _places(log: Log, samples: np.ndarray, step_ns: float) -> dict[Place, Sampled]:
+def _places(log: Log, chosen: Flags, step_ns: float, median_ns: float) -> dict[Place, Sampled]:
+    samples, lengths = log.details.compress(chosen), log.rows["median_ns"][log.row_of_detail[chosen]]
     keys, key = np.unique(samples["phase"].astype(np.int64) * _NAMES + samples["name"], return_inverse=True)
     times, hits = np.bincount(key, samples["time_ns"]), np.bincount(key, samples["hits"])
     scale = step_ns / max(times.sum(), 1)
     places: dict[Place, Sampled] = {}
-    for index in np.argsort(-times)[:_MOST_PLACES]:
-        phase, name = divmod(int(keys[index]), _NAMES)
-        places.setdefault(
-            Place(PHASES[phase], log.names.get(name)), Sampled(float(times[index] * scale), int(hits[index]))
-        )
-    return places
+    for index in np.argsort(-times)[: 4 * _MOST_PLACES]:
+        phase, number = divmod(int(keys[index]), _NAMES)
+        name = log.names.get(number)
+        place = Place(PHASES[phase], name and name._replace(doing=None, caller=None))
+        known = places.get(place, Sampled(0, 0, name and name.caller, collects=bool(name and name.doing == COLLECT)))
+        if name and name.doing == INTERPRETER:
+            longer = max(known.longer_ns, float(np.median(lengths[key == index])) - median_ns)
+            known = known._replace(interrupted=known.interrupted + int(hits[index]), longer_ns=longer)
+        places[place] = known._replace(ns=known.ns + float(times[index] * scale), hits=known.hits + int(hits[index]))
+    return dict(sorted(places.items(), key=lambda item: -item[1].ns)[:_MOST_PLACES])
 
 
 def _marks(log: Log, marks: np.ndarray, steps: int) -> dict[str, float]:

@@ -16,7 +16,7 @@ _FIGURES = {"TFlop/step": "tflop_per_step", "TFlops": "tflops_per_s", "HFU": "hf
 _NO_PEAK = ("unknown_device", "unknown_peak", "above_peak")
 
 
-def summary_lines(report: dict[str, Any]) -> dict[str, str]:
+def _summary_lines(report: dict[str, Any]) -> dict[str, str]:
     """From what `stepscope report --json` prints."""
     time, flops = report["ranks"][0]["step_time"], report["ranks"][0]["flops"] or {}
     if time is None:
@@ -37,7 +37,7 @@ def _figure(value: float) -> str:
     return f"{value:.1f}" if value >= 100 else f"{value:.4g}"
 
 
-def write_kernels(run: Run, target: Path) -> None:
+def _write_kernels(run: Run, target: Path) -> None:
     """Name and microseconds, as `xformers.profiler.find_slowest` reads them."""
     rows = run.sql("SELECT name, duration_ns / 1000 FROM device_events WHERE duration_ns > 0 ORDER BY start_ns")
     partial = target.with_name(target.name + PARTIAL_SUFFIX)
@@ -49,7 +49,7 @@ def write_kernels(run: Run, target: Path) -> None:
 if __name__ == "__main__":
     try:
         run = load(sys.argv[1])
-        write_kernels(run, Path(sys.argv[2]))
-        print(json.dumps(summary_lines(run.report().to_dict())))
+        _write_kernels(run, Path(sys.argv[2]))
+        print(json.dumps(_summary_lines(run.report().to_dict())))
     except StepscopeError as error:
         sys.exit(str(error))

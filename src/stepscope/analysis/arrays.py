@@ -1,0 +1,250 @@
+"""The columns of a capture that several stages need, fetched once. A row is an index into them, or -1 for none.
+
+Text comes once for each sort of event, so a question about names is asked of the sorts, and not of the events.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from stepscope.trace.intervals import Flags, Ints, Spans, locate
+from stepscope.trace.nesting import pick
+from stepscope.trace.schema import PHASES
+from stepscope.trace.sql import Connection, fetch_ints
+
+_MOST_SLOTS_EACH = 8
+_LOWER_HALF = 2**32 - 1
+_SLOT_BITS = 18
+
+
+class HostSort(NamedTuple):
+    kind: str
+    name: str
+    process: str | None
+    thread: str | None
+    role: str | None
+    loader: str | None
+    launches: bool | None
+    finished: bool | None
+    thread_key: int
+    """As memory events have it."""
+
+
+class DeviceSort(NamedTuple):
+    kind: str
+    name: str
+    device: str | None
+    stream: str | None
+    phase: str | None
+
+
+S = TypeVar("S", HostSort, DeviceSort)
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Events(Generic[S]):
+    id: Ints
+    start: Ints
+    end: Ints
+    correlation: Ints
+    """NO_CORRELATION for none."""
+    sort: Ints
+    """Index into `sorts`."""
+    sorts: list[S]
+
+    def __len__(self) -> int:
+        return len(self.id)
+
+    def any(self, test: Callable[[S], object]) -> bool:
+        return any(map(test, self.sorts))
+
+    def where(self, test: Callable[[S], object]) -> Flags:
+        passed = np.array([bool(test(sort)) for sort in self.sorts], np.bool_)
+        return passed[self.sort] if passed.any() else np.zeros(len(self), np.bool_)
+
+    def rows(self, test: Callable[[S], object]) -> Ints:
+        return np.flatnonzero(self.where(test))
+
+    def values(self, value: Callable[[S], int], rows: Ints | slice = slice(None), dtype: type = np.int64) -> Ints:
+        return np.array([value(sort) for sort in self.sorts], dtype)[self.sort[rows]]
+
+    def numbered(self, key: Callable[[S], K], rows: Ints | slice = slice(None)) -> tuple[Ints, list[K]]:
+        """For each row an index into the distinct keys, and those."""
+        numbers: dict[K, int] = {}
+        return self.values(lambda sort: numbers.setdefault(key(sort), len(numbers)), rows), list(numbers)
+
+    def spans(self, rows: Flags | Ints) -> Spans:
+        return Spans.of(self.start[rows], self.end[rows])
+
+
+@dataclass(frozen=True)
+class HostEvents(Events[HostSort]):
+    parent: Ints
+    by_id: Ints
+    """The rows in the order of their ids."""
+
+
+@dataclass(frozen=True)
+class DeviceEvents(Events[DeviceSort]):
+    """Sorted by start."""
+
+    bytes: Ints
+    step: Ints
+    """A row of the steps."""
+    launch: Ints
+    operator: Ints
+    """Both are rows of the host's events."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Sorted by start."""
+
+    id: Ints
+    start: Ints
+    end: Ints
+    numbers: list[int]
+    states: list[str]
+
+    def at(self, times: Ints) -> Ints:
+        return locate(self.start, self.end, times)
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The table phase_spans, sorted by start."""
+
+    start: Ints
+    end: Ints
+    phase: Ints
+    """Index into PHASES."""
+
+    def at(self, times: Ints) -> Ints:
+        return np.append(self.phase, PHASES.index("other"))[locate(self.start, self.end, times)]
+
+    def spans(self, phase: str) -> Spans:
+        own = self.phase == PHASES.index(phase)
+        return Spans.of(self.start[own], self.end[own])
+
+
+@dataclass(frozen=True)
+class Arrays:
+    host: HostEvents
+    device: DeviceEvents
+    steps: Steps
+    phases: Phases
+
+    @property
+    def extent(self) -> tuple[int, int] | None:
+        """The first start and the last end of any event."""
+        sides = [side for side in (self.host, self.device) if len(side)]
+        if not sides:
+            return None
+        return min(int(side.start.min()) for side in sides), max(int(side.end.max()) for side in sides)
+
+
+NO_CORRELATION = -(2**63)
+
+
+def read_arrays(connection: Connection) -> Arrays:
+    """Of the capture that is open."""
+    host, sorts = _read(connection, "host_events", HostSort._fields[:-1], ["parent_id"], "hash(process, thread) >> 1")
+    device, kinds = _read(
+        connection, "device_events", DeviceSort._fields, ["bytes", "step_id", "launch_id", "operator_id"]
+    )
+    order = np.lexsort((device["id"], device["start"]))
+    device = {name: values[order] for name, values in device.items()}
+    steps, phases = _read_marks(connection)
+    row_of = Lookup(host["id"])
+    parent = row_of(host.pop("parent_id"))
+    links = {name: row_of(device.pop(f"{name}_id")) for name in ("launch", "operator")}
+    links["step"] = Lookup(steps.id)(device.pop("step_id"))
+    return Arrays(
+        HostEvents(**host, sorts=list(map(HostSort._make, sorts)), parent=parent, by_id=row_of.order),
+        DeviceEvents(**device, **links, sorts=list(map(DeviceSort._make, kinds))),
+        steps,
+        phases,
+    )
+
+
+def _read(
+    connection: Connection, table: str, texts: Iterable[str], numbers: list[str], more: str = ""
+) -> tuple[dict[str, Ints], list[tuple[object, ...]]]:
+    listed = ", ".join(texts)
+    rows = connection.execute(
+        f"""SELECT hash({listed}), * REPLACE (coalesce(name, '') AS name), {more}
+        FROM (SELECT DISTINCT {listed} FROM {table})"""
+    ).fetchall()
+    if not rows:
+        return dict.fromkeys(["id", "start", "end", "correlation", "sort", *numbers], np.zeros(0, np.int64)), []
+    rows.sort(key=lambda row: row[0])
+    columns = fetch_ints(
+        connection,
+        f"""SELECT id, start_ns AS start, duration_ns AS "end", hash({listed}) AS sort,
+            coalesce(correlation_id, {NO_CORRELATION}) AS correlation,
+            {", ".join(f"coalesce({name}, -1) AS {name}" for name in numbers)} FROM {table}""",
+    )
+    columns["end"] += columns["start"]
+    columns["sort"] = _places(np.array([row[0] for row in rows], np.uint64), columns["sort"].view(np.uint64))
+    return columns, [row[1:] for row in rows]
+
+
+def _places(keys: np.ndarray, hashes: np.ndarray) -> Ints:
+    """Of each hash among the sorted `keys`. Its first bits mostly tell, which is ten times faster than a search."""
+    shift = np.uint64(64 - _SLOT_BITS)
+    slots = np.zeros(1 << _SLOT_BITS, np.int32)
+    slots[(keys >> shift).view(np.int64)] = np.arange(len(keys))
+    places: Ints = slots[(hashes >> shift).view(np.int64)].astype(np.int64)
+    wrong = np.flatnonzero(keys[places] != hashes)
+    places[wrong] = np.searchsorted(keys, hashes[wrong])
+    return places
+
+
+def _read_marks(connection: Connection) -> tuple[Steps, Phases]:
+    rows = connection.execute("SELECT start_ns, start_ns + duration_ns, id, step, state FROM steps").fetchall()
+    rows.sort(key=lambda row: (row[0], -row[1]))
+    start, end, ids = (np.array([row[at] for row in rows], np.int64) for at in range(3))
+    spans = fetch_ints(
+        connection,
+        f"SELECT start_ns, duration_ns, list_position({list(PHASES)}, phase) - 1 AS phase FROM phase_spans",
+    )
+    order = np.argsort(spans["start_ns"], kind="stable")
+    opens, length, phase = (values[order] for values in spans.values())
+    steps = Steps(ids, start, end, [row[3] for row in rows], [row[4] for row in rows])
+    return steps, Phases(opens, opens + length, phase)
+
+
+class Lookup:
+    """Finds the rows of ids that are all different, or -1."""
+
+    def __init__(self, ids: Ints) -> None:
+        self._table: Ints | None = None
+        # Ids mostly count up from 0, or from the number of a piece of the file in their upper half.
+        piece, place = ids >> 32, ids & _LOWER_HALF
+        shape = int(piece.max(initial=0)) + 2, int(place.max(initial=0)) + 2
+        if len(ids) and ids.min() >= 0 and shape[0] * shape[1] < _MOST_SLOTS_EACH * len(ids):
+            self._table = np.full(shape, -1, np.int32)
+            self._table[piece, place] = np.arange(len(ids))
+            self.order: Ints = self._table[self._table >= 0]
+        else:
+            self.order = np.argsort(ids, kind="stable")
+            self._sorted = ids[self.order]
+
+    def __call__(self, wanted: Ints) -> Ints:
+        if self._table is None:
+            return pick(self.order, locate(self._sorted, self._sorted + 1, wanted))
+        pieces, places = self._table.shape
+        slots = (wanted >> 32).clip(-1, pieces - 1) * places + np.minimum(wanted & _LOWER_HALF, places - 1)
+        return np.asarray(self._table.reshape(-1)[slots], np.int64)
+
+
+def among(rows: Ints, count: int) -> Ints:
+    """For each of `count` rows its place in `rows`, or -1. One more entry maps -1 to itself."""
+    places = np.full(count + 1, -1, np.int64)
+    places[rows] = np.arange(len(rows))
+    return places

@@ -1,0 +1,1 @@
+"""Collectives: each rank's alone, then matched across ranks to tell waiting from transfer."""

@@ -1,0 +1,82 @@
+"""What is kept of one capture's collectives and of the work between them: plain arrays, and small."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from stepscope.analysis.collectives.words import PAIRWISE
+from stepscope.trace.intervals import Flags, Ints, Spans
+
+
+class Sort(NamedTuple):
+    """What a rank's like calls share."""
+
+    operation: str
+    group: str | None
+    members: tuple[int, ...] | None
+    peer: int | None
+    """Of a send or a receive, numbered within its group."""
+    elements: int | None
+    bytes: int | None
+    gathered: bool
+    """`bytes` is one rank's share of the buffer, and not the whole."""
+    phase: str
+
+
+class Site(NamedTuple):
+    """Something that takes time, with all that it calls."""
+
+    phase: str
+    kind: str
+    """A kind of host event; or `device`, for the device work that an operator launched."""
+    name: str
+    module: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """By step. A capture that marks none has one, numbered -1. With a device, a step lasts until its work is done."""
+
+    numbers: Ints
+    complete: Flags
+    starts: Ints
+    ends: Ints
+    phases: Ints
+    """Steps by phases: the time that is not held up by a collective."""
+    compute: Ints | None
+    """The part of that in which a device computes."""
+    shapes: Ints
+    """A digest of the operators' input shapes. 0 if there are none."""
+    weights: int
+    """How many gradients a step accumulates."""
+    sites: dict[Site, float] = field(default_factory=dict)
+    """The heaviest, for each complete step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Calls:
+    """One capture's collectives, in the order in which they were called. -1 is unknown."""
+
+    rank: int
+    window: int
+    host: str | None
+    subgroups: list[list[int]] | None
+    on_device: bool
+    trusted: bool
+    sorts: list[Sort]
+    sort: Ints
+    start: Ints
+    end: Ints
+    sequence: Ints
+    step: Ints
+    """The number of the step that made the call."""
+    held: Spans
+    """The time in which the rank could do nothing until a collective ended."""
+    work: Work
+
+    @cached_property
+    def sends(self) -> list[int]:
+        """The sorts that are sends or receives."""
+        return [index for index, sort in enumerate(self.sorts) if sort.operation in PAIRWISE]

@@ -1,0 +1,157 @@
+"""Brings the ranks' collectives together: who waited, for whom, and for how long."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.analysis.collectives.clocks import Offset
+from stepscope.analysis.collectives.figures import Calls
+from stepscope.analysis.collectives.matching import Matching, Meeting
+from stepscope.analysis.collectives.peers import find_peers, is_ring, pipeline_depth
+from stepscope.analysis.collectives.table import Row, tabulate
+from stepscope.trace.intervals import Ints, Spans
+from stepscope.trace.notices import Notice, numbered
+
+_UNMATCHED_SHARE = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Waiting:
+    """One capture's steps. Only time that held the rank up is counted, so the three add up to each step."""
+
+    calls: Calls
+    work: Ints
+    wait: Ints
+    """For other ranks to begin a collective."""
+    transfer: Ints
+    """The rest of the collectives, and all of those that were not matched."""
+    group_wait: Ints
+    """The part of `wait` that is not in a send or a receive. In a ring, all of it."""
+    unmatched: Ints
+    """The part of `transfer` that may be waiting too."""
+    matched: int
+    lone_sends: float
+    """The share of its sends and receives that have no match."""
+    last: int
+    """In how many collectives it was the last to begin."""
+    offset: Offset | None
+
+    @property
+    def due(self) -> int:
+        """The calls that should have a match. A send to a rank that was not traced has none."""
+        return int((~np.isin(self.calls.sort, self.calls.sends)).sum())
+
+    @cached_property
+    def in_sends(self) -> Ints:
+        """The part of `wait` and `transfer` that is in sends and receives, matched or not."""
+        calls, sends = self.calls, np.isin(self.calls.sort, self.calls.sends)
+        return (calls.held & Spans.of(calls.start[sends], calls.end[sends])).within(calls.work.starts, calls.work.ends)
+
+    def step_ns(self, index: int) -> int:
+        return int(self.calls.work.ends[index] - self.calls.work.starts[index])
+
+    @cached_property
+    def sure(self) -> bool:
+        """Whether enough were matched to tell how long it waited."""
+        return self.matched > 0 and self.due - self.matched <= max(_UNMATCHED_SHARE * self.due, 1)
+
+
+@dataclass(frozen=True)
+class Across:
+    windows: list[dict[int, Waiting]]
+    """By rank."""
+    peers: list[list[int]]
+    """Sets of ranks that do the same work, and wait for one another."""
+    one_role: bool
+    """No rank does other work than the rest, as a stage of a pipeline does."""
+    depth: int
+    """The most ranks that matched sends chain together."""
+    table: list[Row]
+    notices: list[Notice]
+
+    @property
+    def captures(self) -> list[Waiting]:
+        return [own for window in self.windows for own in window.values()]
+
+
+def join_ranks(ranks: Sequence[list[Calls]], world_size: int | None) -> Across | None:
+    """`ranks` holds each rank's captures. None if there is no collective."""
+    matchings = [Matching(window, world_size) for window in _windows([each for each in ranks if each])]
+    if not matchings:
+        return None
+    for matching in matchings:
+        matching.match()
+    ring = is_ring(matchings, world_size)
+    windows = [_waiting(matching, ring) for matching in matchings]
+    return Across(
+        windows, *find_peers(matchings, ring), pipeline_depth(matchings), tabulate(matchings), _notices(windows)
+    )
+
+
+def _windows(ranks: list[list[Calls]]) -> list[dict[int, Calls]]:
+    """Each is matched alone, since clocks drift between them."""
+    fullest = max(ranks, key=len, default=[])
+    windows: list[dict[int, Calls]] = [{} for _ in fullest]
+    steps = [set(calls.work.numbers.tolist()) for calls in fullest]
+    for captures in ranks:
+        for place, calls in enumerate(captures):
+            own = set(calls.work.numbers.tolist())
+            free = [index for index in range(len(steps)) if calls.rank not in windows[index]]
+            index = next((index for index in free if steps[index] & own), None)
+            if index is None and len(captures) == len(fullest) and place in free:
+                index = place
+            if index is None:
+                windows.append({})
+                steps.append(own)
+            windows[-1 if index is None else index][calls.rank] = calls
+    return windows
+
+
+def _waiting(matching: Matching, ring: bool) -> dict[int, Waiting]:
+    attended: dict[int, list[tuple[Meeting, int]]] = {rank: [] for rank in matching.calls}
+    for meeting in matching.meetings:
+        for index, rank in enumerate(meeting.ranks):
+            attended[rank].append((meeting, index))
+    offsets = matching.clocks.offsets()
+    return {rank: _of_rank(calls, attended[rank], offsets.get(rank), ring) for rank, calls in matching.calls.items()}
+
+
+def _of_rank(calls: Calls, attended: list[tuple[Meeting, int]], offset: Offset | None, ring: bool) -> Waiting:
+    waits, grouped, last = np.full(len(calls.start), -1, np.int64), np.zeros(len(calls.start), np.bool_), 0
+    for meeting, index in attended:
+        waits[meeting.rows[index]], grouped[meeting.rows[index]] = meeting.waits[index], ring or not meeting.pairwise
+        last += 0 if meeting.pairwise else int((meeting.late == index).sum())
+    starts, ends = calls.work.starts, calls.work.ends
+
+    def held_for(lengths: Ints) -> Ints:
+        return (calls.held & Spans.of(calls.start, calls.start + lengths)).within(starts, ends)
+
+    held, wait = calls.held.within(starts, ends), held_for(waits)
+    unmatched = np.minimum(held_for((calls.end - calls.start) * (waits < 0)), held - wait)
+    matched = int((waits >= 0).sum())
+    lone = float((waits[np.isin(calls.sort, calls.sends)] < 0).mean()) if calls.sends else 0.0
+    work, group_wait = ends - starts - held, held_for(waits * grouped)
+    return Waiting(calls, work, wait, held - wait, group_wait, unmatched, matched, lone, last, offset)
+
+
+def _notices(windows: list[dict[int, Waiting]]) -> list[Notice]:
+    calls: Counter[int] = Counter()
+    matched: Counter[int] = Counter()
+    for window in (window for window in windows if len(window) > 1):
+        for rank, own in window.items():
+            calls[rank] += own.due
+            matched[rank] += own.matched
+    ranks = [rank for rank, count in calls.items() if count - matched[rank] > max(_UNMATCHED_SHARE * count, 1)]
+    if not ranks:
+        return []
+    message = (
+        f"{sum(calls[rank] - matched[rank] for rank in ranks):,} of {sum(calls[rank] for rank in ranks):,} "
+        f"collectives of {numbered('rank', ranks)} have no sure match on another rank, so their waiting is unknown. "
+        "Record the same steps on all ranks of a group."
+    )
+    return [Notice("unmatched_collectives", message)]

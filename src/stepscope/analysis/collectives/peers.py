@@ -1,0 +1,51 @@
+"""Which ranks do the same work, so that one of them can be called slow."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from stepscope.analysis.collectives import words
+from stepscope.analysis.collectives.clocks import Clocks
+from stepscope.analysis.collectives.figures import Calls
+from stepscope.analysis.collectives.matching import Matching
+
+
+def is_ring(matchings: list[Matching], world_size: int | None) -> bool:
+    """Whether ranks of one role send to one another, as for halos. A pipeline's ends differ in what they do first."""
+    ranks = {rank: calls for matching in matchings for rank, calls in matching.calls.items()}
+    firsts = {calls.sorts[calls.sends[0]].operation if calls.sends else None for calls in ranks.values()}
+    no_ends = firsts == {"send"} or (firsts == {"recv"} and len(ranks) == world_size)
+    return no_ends and len(set(map(_role, ranks.values()))) == 1
+
+
+def find_peers(matchings: list[Matching], ring: bool) -> tuple[list[list[int]], bool]:
+    """Peers have one role, and are chained by collectives: by sends only in a ring. Also whether all ranks have one."""
+    chains = Clocks()
+    roles: dict[int, Hashable] = {}
+    for matching in matchings:
+        for meeting in matching.meetings:
+            for rank in [] if meeting.pairwise and not ring else meeting.ranks[1:]:
+                chains.link(meeting.ranks[0], rank, 0, 0)
+        roles |= {rank: _role(calls) for rank, calls in matching.calls.items() if rank not in roles}
+    peers: dict[Hashable, list[int]] = defaultdict(list)
+    for rank, place in sorted(chains.offsets().items()):
+        peers[place.reference, roles[rank]].append(rank)
+    return [ranks for ranks in peers.values() if len(ranks) > 1], len(set(roles.values())) == 1
+
+
+def pipeline_depth(matchings: list[Matching]) -> int:
+    chains = Clocks()
+    for meeting in (meeting for matching in matchings for meeting in matching.meetings if meeting.pairwise):
+        chains.link(meeting.ranks[0], meeting.ranks[1], 0, 0)
+    return max(Counter(place.reference for place in chains.offsets().values()).values(), default=0)
+
+
+def _role(calls: Calls) -> Hashable:
+    """Replicas reduce gradients of one size. Stages of a pipeline differ in their weights, or in what they do first."""
+    reduced = (sort.elements or 0 for sort in calls.sorts if sort.operation in ("all_reduce", "reduce_scatter"))
+    passes = [sort.operation for sort in calls.sorts if sort.operation in words.PAIRWISE]
+    if set(passes) <= {"send_recv"} and not calls.work.weights:
+        return max(reduced, default=0)
+    stage = (passes[0], len({sort.peer for sort in calls.sorts}), calls.work.weights) if passes else None
+    return max(reduced, default=0), stage, bool(calls.work.weights)

@@ -1,0 +1,100 @@
+"""Adds up like collectives: how long they waited, how long they moved data, and how fast."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stepscope.analysis.collectives import words
+from stepscope.analysis.collectives.figures import Calls, Sort
+from stepscope.analysis.collectives.matching import Matching, Meeting
+from stepscope.trace.intervals import Flags, Ints
+
+
+@dataclass
+class Row:
+    """Times are added over the calls of all its ranks."""
+
+    operation: str
+    group: str | None
+    size: int | None
+    phase: str
+    matched_by: str | None
+    whole: bool
+    """All of the group's ranks were matched, so that no wait passes for transfer."""
+    ranks: set[int] = field(default_factory=set)
+    calls: int = 0
+    bytes: int | None = 0
+    ns: int = 0
+    wait_ns: int = 0
+    held_ns: int = 0
+    """The part of the transfer that held a rank up. Calls that run side by side share it."""
+    last: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def algorithm_bandwidth(self) -> float | None:
+        """In GB/s."""
+        return self.bytes / (self.ns - self.wait_ns) if self.bytes and self.ns > self.wait_ns else None
+
+    @property
+    def bus_bandwidth(self) -> float | None:
+        rate = self.algorithm_bandwidth
+        return rate * words.bus_factor(self.operation, self.size) if rate and self.size else None
+
+
+def tabulate(matchings: list[Matching]) -> list[Row]:
+    rows: dict[Hashable, Row] = {}
+    for matching in matchings:
+        places = {rank: np.full((3, len(calls.start)), -1, np.int64) for rank, calls in matching.calls.items()}
+        for number, meeting in enumerate(matching.meetings):
+            for index, rank in enumerate(meeting.ranks):
+                own = places[rank]
+                own[0, meeting.rows[index]], own[1, meeting.rows[index]] = number, meeting.waits[index]
+                own[2, meeting.rows[index]] = meeting.late == index
+        names = [hash(tuple(meeting.ranks)) for meeting in matching.meetings]
+        for rank, calls in matching.calls.items():
+            _add(rows, calls, places[rank], matching, names)
+    return sorted(rows.values(), key=lambda row: -row.ns / len(row.ranks))
+
+
+def _add(rows: dict[Hashable, Row], calls: Calls, places: Ints, matching: Matching, names: list[int]) -> None:
+    waits, last = np.maximum(places[1], 0), places[2] > 0
+    cells, cell = np.unique(np.stack([calls.sort, places[0]]), axis=1, return_inverse=True)
+    measures = (np.ones(len(waits)), calls.end - calls.start, waits, _held(calls, waits), last)
+    sums = np.stack([np.bincount(cell.ravel(), each) for each in measures], 1).astype(np.int64).tolist()
+    for (index, number), (count, ns, wait, held, times_last) in zip(cells.T.tolist(), sums, strict=True):
+        sort, meeting = calls.sorts[index], matching.meetings[number] if number >= 0 else None
+        fresh = _row(sort, meeting, calls, matching.world_size)
+        each = sort.bytes and (sort.bytes * (fresh.size or 0) if sort.gathered else sort.bytes)
+        # The two ends of a send are one row, and so are all the sizes of an exchange.
+        size = each if sort.operation in words.SAME_SIZE else bool(each)
+        ranks = names[number] if meeting else sort.members
+        row = rows.setdefault((fresh.operation, sort.group, ranks, size, fresh.matched_by), fresh)
+        row.ranks.add(calls.rank)
+        row.calls, row.ns, row.wait_ns = row.calls + count, row.ns + ns, row.wait_ns + wait
+        row.held_ns += held
+        row.bytes = row.bytes + each * count if each and row.bytes is not None else None
+        if times_last:
+            row.last[calls.rank] += times_last
+
+
+def _row(sort: Sort, meeting: Meeting | None, calls: Calls, world_size: int | None) -> Row:
+    if meeting is None:
+        size = len(sort.members) if sort.members else world_size if calls.subgroups == [] else None
+        return Row(sort.operation, sort.group, 2 if sort.peer is not None else size, sort.phase, None, False)
+    operation = "send_recv" if meeting.pairwise else sort.operation
+    return Row(operation, sort.group, meeting.size, sort.phase, meeting.matched_by, meeting.size == len(meeting.ranks))
+
+
+def _held(calls: Calls, waits: Ints) -> Ints:
+    """Each moment goes to the first transfer that is under way."""
+    order = np.argsort(calls.start + waits, kind="stable")
+    begins, ends = (calls.start + waits)[order], calls.end[order]
+    begins = np.maximum(begins, np.r_[begins[0], np.maximum.accumulate(ends)[:-1]])
+    held = np.zeros(len(order), np.int64)
+    real: Flags = ends > begins
+    held[order[real]] = calls.held.within(begins[real], ends[real])
+    return held

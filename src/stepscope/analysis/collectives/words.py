@@ -1,0 +1,83 @@
+"""What a collective is, from any library's name for it, and how its bandwidth is counted."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+
+UNKNOWN = "unknown"
+_OPERATIONS = {
+    "reduce_scatter": "reducescatter",
+    "all_reduce": "allreduce|crossdevicereduce",
+    "all_gather": "allgather",
+    "all_to_all": "alltoall",
+    "barrier": "barrier",
+    "broadcast": "broadcast|bcast",
+    "send_recv": "sendrecv|sendreceive",
+    "send": "send",
+    "recv": "recv|receive",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+}
+PAIRWISE = ("send", "recv", "send_recv")
+END_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+"""No rank can finish before all have begun, and all move as much."""
+NEED_ALL = (*END_TOGETHER, "all_to_all")
+SAME_SIZE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "send", "recv")
+
+_WIDTHS = (
+    (16, "complexdouble|complex<double"),
+    (8, "double|long|int64|float64|complex"),
+    (1, "float8|fp8|char|byte|bool|int8"),
+    (2, "half|float16|fp16|bf16|short|int16"),
+    (4, "float|int|fp32"),
+)
+
+
+def operation_of(*names: str | None) -> str:
+    """From the first name that tells. NCCL runs an all-to-all in a kernel named for sending."""
+    for name in names:
+        word = re.sub("[^a-z]", "", (name or "").partition("(")[0].lower())
+        for operation, pattern in _OPERATIONS.items():
+            if re.search(pattern, word):
+                return operation
+    return UNKNOWN
+
+
+def width_of(element_type: str | None) -> int | None:
+    text = (element_type or "").lower()
+    return next((width for width, pattern in _WIDTHS if re.search(pattern, text)), None)
+
+
+def listed(text: str | None) -> list[object]:
+    try:
+        value = json.loads(text or "")
+    except (ValueError, RecursionError):
+        return []
+    return value if isinstance(value, list) else []
+
+
+def elements_of(shapes: str | None) -> int | None:
+    """Of all the tensors in a backend's own range."""
+    total = 0
+    for shape in listed(shapes):
+        if not isinstance(shape, list) or not all(isinstance(side, int) and side >= 0 for side in shape):
+            return None
+        total += math.prod(shape)
+    return total if 0 < total < 2**56 else None
+
+
+def ranks_of(text: str | None) -> tuple[int, ...] | None:
+    """None if the list is absent, or was shortened."""
+    ranks = listed(text)
+    whole = tuple(rank for rank in ranks if isinstance(rank, int))
+    return whole if whole and len(whole) == len(ranks) else None
+
+
+def bus_factor(operation: str, size: int) -> float:
+    """Bus over algorithm bandwidth, as nccl-tests defines them."""
+    if operation == "all_reduce":
+        return 2 * (size - 1) / size
+    return (size - 1) / size if operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter") else 1

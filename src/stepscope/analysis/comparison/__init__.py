@@ -1,0 +1,1 @@
+"""Two sets of runs: whether the step changed, by how much, and where."""

@@ -1,0 +1,137 @@
+"""Takes warm-up and odd long steps out of a run, and keeps the long steps that are part of its rhythm."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stepscope.analysis.comparison.noise import difference, level_of
+from stepscope.analysis.comparison.pace import Pace
+from stepscope.analysis.steplog.log import Floats
+from stepscope.trace.intervals import Flags
+
+_LEAST_RISE = 0.1
+_SURELY = 1.25
+_LEAST_PERIODS = 3
+_MOST_CAPPED_SHARE, _LONGEST_ODD_SPELL = 0.12, 3
+_STALL = 1.5
+_COMMON_SPELLS, _COMMON_SHARE = 6, 0.002
+"""Long steps without a rhythm are the job's own from this many spells of them, and this many for each step."""
+
+
+@dataclass(frozen=True)
+class Settled:
+    pace: Pace
+    warm_up: int
+    """How many steps were left out at the start."""
+    capped: int
+    stalls: int
+    """Capped steps that took half as long again as the usual one."""
+    period: int | None
+    plain_mean_ns: float
+    """After warm-up, with no step capped."""
+
+
+def settle(paces: Sequence[Pace], before: int) -> list[Settled]:
+    """The first `before` runs are one side. All get one cap, over their medians, so none keeps what another loses."""
+    warm = [pace.only(slice(_warm_up(pace.durations), None)) for pace in paces]
+    even = [_spread_rhythm(pace) for pace in warm]
+    ceiling = _common_cap([pace.durations for pace, _ in even], before)
+    settled = []
+    for whole, rest, (pace, period) in zip(paces, warm, even, strict=True):
+        median = float(np.median(pace.durations))
+        most = _caps(pace.durations, ceiling * median)
+        capped, stalls = (int((pace.durations > limit).sum()) for limit in (most, np.maximum(most, _STALL * median)))
+        left_out = len(whole) - len(rest)
+        settled.append(Settled(_capped(pace, most), left_out, capped, stalls, period, rest.durations.mean()))
+    return settled
+
+
+def _fence(durations: Floats) -> float:
+    median = float(np.median(durations))
+    return median + max(3 * 1.4826 * float(np.median(np.abs(durations - median))), _LEAST_RISE * median)
+
+
+def _warm_up(durations: Floats) -> int:
+    """The steps before the run first settles. If that takes over a third of it, they are no warm-up."""
+    if len(durations) < 3:
+        return 0
+    settled = durations <= _fence(durations[len(durations) // 2 :])
+    if len(durations) >= 30:
+        settled = settled[:-2] & settled[1:-1] & settled[2:]
+    first = int(settled.argmax())
+    return first if 3 * first <= len(durations) else 0
+
+
+def _spread_rhythm(pace: Pace) -> tuple[Pace, int | None]:
+    """Share among all steps what every Nth costs, so that it counts once in N wherever the run begins and ends."""
+    median = np.median(pace.durations)
+    excess = pace.durations - median
+    if len(pace) < 3 * _LEAST_PERIODS:
+        return pace, None
+    long = excess > max(np.sort(excess)[-_LEAST_PERIODS] / 2, _fence(pace.durations) - median)
+    gaps = Counter(gap for gap in np.diff(pace.numbers[long]).tolist() if gap > 2)
+    if not gaps:
+        return pace, None
+    period = gaps.most_common(1)[0][0]
+    due: Flags = pace.numbers % period == np.bincount(pace.numbers[long] % period).argmax()
+    kept = int((due & long).sum())
+    # A few long steps among others are often evenly spaced by chance.
+    if kept < _LEAST_PERIODS + 3 * (due.sum() - kept) + (kept < long.sum()):
+        return pace, None
+    # One of them may itself be odd.
+    share = np.minimum(1, 2 * np.median(excess[due]) / np.maximum(excess[due], 1))
+
+    def spread(times: Floats) -> Floats:
+        usual = float(np.median(times[~due]))
+        extra: float = ((times[due] - usual) * share).mean() / period
+        return np.where(due, usual, times) + extra
+
+    return _changed(pace, spread), period
+
+
+def _common_cap(runs: list[Floats], before: int) -> float:
+    """Long steps that are common count only if one side surely has more of them. Otherwise they only add noise."""
+    low, high = max(_fence(each) / float(np.median(each)) for each in runs), max(map(_ceiling, runs))
+    if high <= low:
+        return low
+    extras = [level_of(*(np.minimum(each, cap * np.median(each)) for cap in (high, low))) for each in runs]
+    change, margin = difference(extras[:before], extras[before:])
+    return high if abs(change) > _SURELY * margin else low
+
+
+def _ceiling(durations: Floats) -> float:
+    """The length that enough spells of long steps reach, over the median."""
+    fence = _fence(durations)
+    long = durations > fence
+    starts = np.flatnonzero(long & ~np.append(False, long[:-1]))
+    enough = max(_COMMON_SPELLS, int(_COMMON_SHARE * len(durations)))
+    if len(starts) >= enough:
+        fence = np.sort(np.maximum.reduceat(durations * long, starts))[-enough]
+    return float(fence / np.median(durations))
+
+
+def _caps(durations: Floats, cap: float) -> Floats:
+    """For each step. Slowness that is frequent, or that lasts, is the job's pace."""
+    edges = np.flatnonzero(np.diff(durations > cap, prepend=False, append=False))
+    lasting = np.zeros(len(durations), np.bool_)
+    for first, stop in edges.reshape(-1, 2)[np.diff(edges)[::2] > _LONGEST_ODD_SPELL]:
+        lasting[first:stop] = True
+    odd = np.sort(np.where(lasting, 0, durations))[::-1]
+    rare = odd[min(max(1, round(_MOST_CAPPED_SHARE * len(odd))), len(odd) - 1)]
+    return np.where(lasting, durations, max(cap, float(rare)))
+
+
+def _capped(pace: Pace, most: Floats) -> Pace:
+    median = np.median(pace.durations)
+    kept = np.where(pace.durations > most, (most - median) / np.maximum(pace.durations - median, 1), 1)
+    return _changed(pace, lambda times: np.median(times) + (times - np.median(times)) * kept)
+
+
+def _changed(pace: Pace, change: Callable[[Floats], Floats]) -> Pace:
+    phases = {name: change(times) for name, times in pace.phases.items()}
+    cpu = None if pace.cpu is None else change(pace.cpu)
+    return replace(pace, durations=change(pace.durations), phases=phases, cpu=cpu)

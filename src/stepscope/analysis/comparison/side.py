@@ -1,0 +1,104 @@
+"""The runs on one side of a comparison, measured the same way as those on the other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, geometric_mean
+
+from stepscope._errors import InputError
+from stepscope.analysis.comparison.pace import Pace, logged_pace, traced_pace, whole_pace
+from stepscope.analysis.comparison.settling import Settled, settle
+from stepscope.analysis.comparison.work import Work, measure_work
+from stepscope.analysis.job import Job
+from stepscope.store.dataset import Dataset
+from stepscope.trace.notices import MIXTURES
+
+_ENOUGH_LOGGED = 8
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One run."""
+
+    name: str
+    job: Job
+    logged: Pace | None
+    traced: Pace | None
+    whole: Pace | None
+    work: Work
+
+
+@dataclass(frozen=True)
+class Side:
+    runs: Sequence[Measured]
+    settled: list[Settled]
+
+    @property
+    def paces(self) -> list[Pace]:
+        return [each.pace for each in self.settled]
+
+    @property
+    def traced(self) -> list[Pace]:
+        """Empty unless every run has traced steps."""
+        paces = [run.traced for run in self.runs if run.traced is not None]
+        return paces if len(paces) == len(self.runs) else []
+
+    @cached_property
+    def mean_ns(self) -> float:
+        return geometric_mean(float(pace.durations.mean()) for pace in self.paces)
+
+    @cached_property
+    def work(self) -> Work:
+        work = Work()
+        for run in self.runs:
+            work.add(run.work, 1 / len(self.runs))
+        return work
+
+    @property
+    def on_device(self) -> bool:
+        jobs = [run.job for run in self.runs]
+        traced = any(
+            figures.device not in (None, "cpu") or figures.device_time for job in jobs for figures in job.ranks
+        )
+        return traced or any(not rank.on_cpu for job in jobs if job.log for rank in job.log.ranks)
+
+    @property
+    def world_sizes(self) -> set[int]:
+        return {run.job.world_size or len(run.job.ranks) or 1 for run in self.runs}
+
+
+def mean_phases(paces: Sequence[Pace]) -> dict[str, float]:
+    names = dict.fromkeys(name for pace in paces for name in pace.phases)
+    return {name: fmean(pace.phases[name].mean() if name in pace.phases else 0 for pace in paces) for name in names}
+
+
+def is_blend(job: Job) -> bool:
+    return any(notice.kind in (*MIXTURES, "mixed_logs") for notice in job.notices)
+
+
+def measure_run(name: str, dataset: Dataset, job: Job) -> Measured:
+    if is_blend(job):
+        raise InputError(f"{name}: these are not the traces of one run; give each run a folder of its own")
+    run = Measured(name, job, logged_pace(job), traced_pace(job), whole_pace(job), measure_work(dataset, job))
+    if run.logged is None and run.traced is None and run.whole is None:
+        raise InputError(f"{name}: it holds no whole step, so there is no step time to compare")
+    return run
+
+
+def pair_up(before: Sequence[Measured], after: Sequence[Measured]) -> tuple[Side, Side]:
+    """Step logs come first: they hold every step, and no profiler has slowed those."""
+    runs = [*before, *after]
+    choices = (
+        [run.logged for run in runs if run.logged is not None and len(run.logged) >= _ENOUGH_LOGGED],
+        [run.traced for run in runs if run.traced is not None],
+        [pace for run in runs if (pace := run.logged or run.traced) is not None],
+        [run.whole for run in runs if run.whole is not None],
+    )
+    paces = next((paces for paces in choices if len(paces) == len(runs)), None)
+    if paces is None:
+        name = next(run.name for run in runs if not (run.logged or run.traced))
+        raise InputError(f"{name}: it marks no steps, so it cannot be compared with a run that does")
+    settled = settle(paces, len(before))
+    return Side(before, settled[: len(before)]), Side(after, settled[len(before) :])

@@ -1,0 +1,141 @@
+"""Gives each moment of a device's idle time one cause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.gaps.doubts import after_lost, general_doubt, unseen_graph_work
+from stepscope.analysis.gaps.events import LATENCY_NS, Calls, Work
+from stepscope.analysis.gaps.syncs import Syncs, hidden_without
+from stepscope.analysis.timeline import HostActivity
+from stepscope.trace.calls import Sort
+from stepscope.trace.intervals import Ints, Spans
+from stepscope.trace.nesting import pick
+from stepscope.trace.notices import Notice
+from stepscope.trace.schema import HOST_KINDS
+
+CAUSES = (
+    *("data", "launching", "after_sync", "host_code", "compile", "gc", "allocator", "copy_call", "driver"),
+    *("waiting", "between_kernels", "profiler", "unknown"),
+)
+
+_DENSE_NS = 500_000
+"""A host that launches at least this often is doing little but launch."""
+_LONG_NS = 5_000_000
+"""Host code that launches nothing for this long is a cause of its own, whatever went before it."""
+_RECORDING_NS = {"python": 600, "operator": 1_500, "runtime": 1_500, "mark": 4_000, "module": 4_000}
+"""About what recording one range adds to its thread."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    spans: dict[str, Spans]
+    """By cause."""
+    sync_costs: Ints
+    """`after_sync`, shared among the synchronisations."""
+    relayed: Spans
+    """The part of `launching` in which a launch was on its way through the framework's own queue."""
+    in_graphs: Spans
+    """When the device may have been running kernels of a graph that the trace lacks."""
+    doubt: Notice | None
+    """Why nothing is blamed on the host."""
+
+
+def partition(
+    calls: Calls, work: Work, syncs: Syncs, host: HostActivity, bounds: Spans, second_step: int | None
+) -> Partition:
+    left = bounds - work.busy
+    found = {cause: Spans.of() for cause in CAUSES}
+
+    def take(cause: str, spans: Spans) -> None:
+        nonlocal left
+        if len(spans) and len(taken := left & spans):
+            found[cause], left = found[cause] | taken if len(found[cause]) else taken, left - spans
+
+    edges = int(bounds.starts[0]), int(bounds.ends[-1])
+    in_graphs = unseen_graph_work(calls, work, edges[1])
+    take("unknown", in_graphs)
+    # Early, so that it is the very figure that the step breakdown and input_bound have.
+    take("data", host.phases.get("data", Spans.of()))
+    take("unknown", _unexplained(calls, work, edges))
+    latency, queued, held = _after_launch(calls, work, edges[0])
+    take("between_kernels", queued)
+    relayed = held & calls.spans(calls.relays)
+    take("waiting", held - relayed)
+    if doubt := general_doubt(work, found["waiting"], bounds):
+        take("unknown", left)
+
+    runtime = calls.of_kind("runtime")
+    elsewhere = {
+        "profiler": calls.spans(calls.are(Sort.PROFILER)),
+        "gc": calls.spans(calls.sort & int(Sort.GC) != 0),  # it stops all threads
+        "compile": calls.spans(calls.are(Sort.COMPILE)),
+        "waiting": host.waiting or Spans.of(),
+        "allocator": calls.spans(calls.are(Sort.ALLOCATOR)),
+        "copy_call": calls.spans(syncs.row[calls.are(Sort.COPY)[syncs.row]]),
+        "driver": calls.spans(runtime & (calls.end - calls.start > _DENSE_NS)) - syncs.spans,
+    }
+    accounted = syncs.spans | host.phases.get("data", Spans.of())
+    for cause, spans in elsewhere.items():
+        take(cause, spans)
+        accounted |= spans
+    take("after_sync", syncs.spans)
+
+    marks = np.sort(np.r_[edges, work.issued[work.launch >= 0]], kind="stable")
+    opens, closes = marks[:-1], marks[1:]
+    recording = _recording_cost(calls, marks)
+    take("profiler", left.first(opens, np.minimum(recording, left.within(opens, closes))))
+    length = closes - opens - accounted.within(opens, closes) - recording
+
+    def stretches(least: int) -> Spans:
+        return Spans.of(opens[length > least], closes[length > least]) - latency - relayed
+
+    take("host_code", stretches(_LONG_NS))
+    hidden, sync_costs = hidden_without(syncs, left, edges, second_step)
+    take("after_sync", hidden)
+    take("host_code", stretches(_DENSE_NS))
+    take("launching", left)
+    return Partition(found, sync_costs, relayed & found["launching"], in_graphs, doubt)
+
+
+def _gaps(work: Work, first: int) -> tuple[Ints, Ints]:
+    """When each gap opens, and the row of the work that closes it."""
+    reach = np.r_[min(first, work.start[0]), np.maximum.accumulate(work.end)[:-1]]
+    rows = np.flatnonzero(work.start > reach)
+    return reach[rows], rows
+
+
+def _unexplained(calls: Calls, work: Work, edges: tuple[int, int]) -> Spans:
+    """Before work whose launch the trace lacks, and after a launch whose work it lacks."""
+    opens, rows = _gaps(work, edges[0])
+    orphan = work.launch[rows] < 0
+    return Spans.of(opens[orphan], work.start[rows[orphan]]) | after_lost(calls, work, calls.launches, edges[1])
+
+
+def _after_launch(calls: Calls, work: Work, first: int) -> tuple[Spans, Spans, Spans]:
+    """The parts of gaps in which the next work had been launched already.
+
+    They are: the latency of a late launch, the pause between kernels that were queued in time, and longer waits."""
+    opens, rows = _gaps(work, first)
+    since, until = np.maximum(opens, work.issued[rows]), work.start[rows]
+    launch = work.launch[rows]
+    # A graph's kernels start while its launch is still under way, and the host has no part in their pauses.
+    in_graph = (pick(calls.are(Sort.GRAPH), launch) > 0) & (pick(work.launch, work.last_ended(opens)) == launch)
+    since = np.where(in_graph, opens, since)
+    queued = in_graph | (since == opens) & (until - since <= LATENCY_NS)
+    held = ~queued & (until - since > LATENCY_NS)
+    late = ~queued & ~held
+    return (
+        Spans.of(since[late], until[late]),
+        Spans.of(since[queued], until[queued]),
+        Spans.of(since[held], until[held]),
+    )
+
+
+def _recording_cost(calls: Calls, marks: Ints) -> Ints:
+    """Between each mark and the next."""
+    cost = np.array([_RECORDING_NS.get(kind, 0) for kind in HOST_KINDS])[calls.kind[calls.drives]]
+    slot = np.searchsorted(marks, calls.start[calls.drives], "right")
+    return np.bincount(slot, cost, len(marks) + 1)[1:-1].astype(np.int64)

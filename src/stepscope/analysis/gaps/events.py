@@ -1,0 +1,143 @@
+"""One capture's host ranges and device work, as arrays. A row is an index into them, or -1 for none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.analysis.arrays import Arrays
+from stepscope.trace.calls import Sort, sort_of
+from stepscope.trace.intervals import Flags, Ints, Spans
+from stepscope.trace.nesting import pick
+from stepscope.trace.schema import DEVICE_KINDS, HOST_KINDS
+
+LATENCY_NS = 50_000
+"""An idle device starts launched work within this. After longer, the work was waiting for something else."""
+_LEAST_LAUNCH_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Calls:
+    id: Ints
+    start: Ints
+    end: Ints
+    thread: Ints
+    kind: Ints
+    """Index into HOST_KINDS."""
+    name: Ints
+    """Index into `names`."""
+    sort: Ints
+    launches: Flags
+    drives: Flags
+    """It is on a thread that feeds the device: the loop's or autograd's, and not a watchdog's or a loader's."""
+    names: list[str]
+
+    def are(self, sort: Sort) -> Flags:
+        return np.asarray(self.drives & (self.sort & int(sort) != 0), np.bool_)
+
+    def of_kind(self, *kinds: str) -> Flags:
+        return np.asarray(self.drives & np.any([self.kind == HOST_KINDS.index(kind) for kind in kinds], 0), np.bool_)
+
+    @cached_property
+    def named(self) -> Flags:
+        """The ranges whose names a user would know."""
+        return self.of_kind("operator", "mark", "collective") | self.are(Sort.OWN_FRAME)
+
+    @cached_property
+    def relays(self) -> Flags:
+        return np.asarray(self.sort & int(Sort.RELAY) != 0, np.bool_)
+
+    def spans(self, rows: Flags | Ints) -> Spans:
+        return Spans.of(self.start[rows], self.end[rows])
+
+
+@dataclass(frozen=True)
+class Work:
+    """Sorted by start."""
+
+    id: Ints
+    start: Ints
+    end: Ints
+    stream: Ints
+    kind: Ints
+    """Index into DEVICE_KINDS."""
+    name: Ints
+    names: list[str]
+    bytes: Ints
+    step: Ints
+    """A row of the steps."""
+    launch: Ints
+    """A row of the calls."""
+    called: Ints
+    """When that call began."""
+    issued: Ints
+    """When it returned, or the work began if that was sooner."""
+
+    def of_kind(self, kind: str) -> Flags:
+        return np.asarray(self.kind == DEVICE_KINDS.index(kind), np.bool_)
+
+    @cached_property
+    def busy(self) -> Spans:
+        return Spans.of(self.start, self.end)
+
+    @cached_property
+    def previous(self) -> Ints:
+        """The row before each on its stream."""
+        order = np.argsort(self.stream, kind="stable")
+        previous = np.full(len(order), -1, np.int64)
+        same = self.stream[order[1:]] == self.stream[order[:-1]]
+        previous[order[1:][same]] = order[:-1][same]
+        return previous
+
+    @cached_property
+    def _by_end(self) -> Ints:
+        return np.argsort(self.end, kind="stable")
+
+    def last_ended(self, times: Ints) -> Ints:
+        """The row that ended last by each time."""
+        return pick(self._by_end, np.searchsorted(self.end[self._by_end], times, "right") - 1)
+
+    def queued(self, times: Ints) -> Ints:
+        """How much work had been launched by each time, and had not begun."""
+        known = self.launch >= 0
+        launched = np.sort(np.minimum(self.called, self.start)[known], kind="stable")
+        return np.searchsorted(launched, times, "right") - np.searchsorted(self.start[known], times, "right")
+
+
+def read_events(arrays: Arrays) -> tuple[Calls, Work]:
+    host, device = arrays.host, arrays.device
+    numbers = {each: number for number, each in enumerate({sort.thread: 0 for sort in host.sorts})}
+    thread = host.values(lambda sort: numbers[sort.thread], dtype=np.int32)
+    launched = np.bincount(thread[device.launch[device.launch >= 0]], minlength=len(numbers))
+    drives = (launched > 0) & (launched >= _LEAST_LAUNCH_SHARE * launched.sum())
+    drives[[numbers[sort.thread] for sort in host.sorts if sort.role == "backward" or sort.kind == "step"]] = True
+    name, labels = host.numbered(lambda sort: (sort.kind, sort.name))
+    calls = Calls(
+        id=host.id,
+        start=host.start,
+        end=host.end,
+        thread=thread,
+        kind=host.values(lambda sort: HOST_KINDS.index(sort.kind), dtype=np.int8),
+        name=name,
+        sort=host.values(lambda sort: sort_of(sort.kind, sort.name), dtype=np.int16),
+        launches=host.where(lambda sort: sort.launches),
+        drives=host.where(lambda sort: drives[numbers[sort.thread]]),
+        names=[text for _, text in labels],
+    )
+    name, labels = device.numbered(lambda sort: (sort.kind, sort.name))
+    return calls, Work(
+        id=device.id,
+        start=device.start,
+        end=device.end,
+        stream=device.numbered(lambda sort: (sort.device, sort.stream))[0],
+        kind=device.values(lambda sort: DEVICE_KINDS.index(sort.kind)),
+        name=name,
+        names=[text for _, text in labels],
+        bytes=device.bytes,
+        step=device.step,
+        launch=device.launch,
+        called=pick(calls.start, device.launch),
+        issued=np.minimum(pick(calls.end, device.launch), device.start),
+    )

@@ -1,0 +1,79 @@
+"""What is kept of a capture's device once its events are gone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stepscope.trace.notices import Notice
+
+
+@dataclass(frozen=True)
+class StepGaps:
+    idle: dict[str, dict[str, int]]
+    """By cause, then by the host's phase. It adds up to the step's idle time."""
+    copies: dict[str, int]
+    """By phase: copies between host and device that held the step up, with the idle time inside their calls."""
+    launches: int
+
+    def idle_ns(self, cause: str) -> int:
+        return sum(self.idle.get(cause, {}).values())
+
+
+@dataclass(frozen=True)
+class Site:
+    """Like calls from one place. The counts and times are totals."""
+
+    name: str
+    """Of the runtime's call, or of the copy."""
+    operator: str | None
+    source: str | None
+    """The user's innermost function, or else a module or a mark."""
+    calls: int
+    time_ns: int
+    cost_ns: int
+    bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Launches:
+    count: int
+    median_call_ns: int
+    median_work_ns: int
+    median_delay_ns: int
+    p90_delay_ns: int
+    max_delay_ns: int
+    median_queue: int
+    max_queue: int
+    onto_idle: int
+    """How many found the device with nothing to do."""
+    graphs: int
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    step: int | None
+    kinds: dict[str, int]
+    operators: dict[str, int]
+    """The host's part."""
+    kernels: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Totals over the complete steps of one capture; without any, over the span of its device work."""
+
+    window: int
+    steps: int
+    idle: dict[str, int]
+    places: dict[str, dict[str, int]]
+    """For `host_code`, `launching` and `allocator`: the functions and operators that hold most."""
+    syncs: list[Site]
+    copies: list[Site]
+    launches: Launches | None
+    path: CriticalPath
+    has_stacks: bool
+    relay_bound: bool
+    """Most of `launching` is in the thread that hands launches on, so its places are that thread's."""
+    doubted: bool
+    """The device may have been at work when it seems idle."""
+    notices: list[Notice]

@@ -1,0 +1,167 @@
+"""Reduces the device side of one capture to `Gaps`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from stepscope.analysis.arrays import Arrays
+from stepscope.analysis.gaps.causes import Partition, partition
+from stepscope.analysis.gaps.doubts import OPAQUE_GRAPHS
+from stepscope.analysis.gaps.events import Calls, Work, read_events
+from stepscope.analysis.gaps.figures import CriticalPath, Gaps, Launches, Site, StepGaps
+from stepscope.analysis.gaps.path import as_far_as_known, critical_path, with_blocked_launches, with_frees
+from stepscope.analysis.gaps.places import largest, places_of
+from stepscope.analysis.gaps.sites import costliest_sites
+from stepscope.analysis.gaps.syncs import Syncs, find_syncs, transfers
+from stepscope.analysis.steps import Step
+from stepscope.analysis.timeline import DeviceActivity, HostActivity
+from stepscope.trace.calls import Sort
+from stepscope.trace.intervals import Flags, Ints, Spans
+
+_SAMPLED_STEPS = 8
+"""Launching is spread over nearly all operators, which are many, and is much the same in each step."""
+
+
+def measure_gaps(
+    arrays: Arrays, host: HostActivity, device: DeviceActivity, steps: list[Step], window: int
+) -> tuple[list[Step], Gaps | None, dict[str, Spans]]:
+    """The steps with their `gaps`, the capture's figures, and the idle time by cause. The capture must be whole."""
+    calls, work = read_events(arrays)
+    if not len(work.busy):
+        return steps, None, {}
+    starts, ends = arrays.steps.start, arrays.steps.end
+    complete = np.flatnonzero(np.array([step.complete for step in steps], np.bool_) & (ends > starts))
+    span = Spans.of([work.start[0]], [work.end.max()])
+    counted = Spans.of(starts[complete], ends[complete]) if len(complete) else span
+    bounds = Spans.of(starts, ends) | counted
+
+    syncs = find_syncs(calls, work)
+    idle = partition(calls, work, syncs, host, bounds, int(starts[1]) if len(complete) > 1 else None)
+    held_up = _held_up(work, syncs, device) - idle.in_graphs | idle.spans["copy_call"]
+    launch_times = np.sort(calls.start[np.bincount(work.launch + 1, minlength=len(calls.id) + 1)[1:] > 0])
+    launches = np.searchsorted(launch_times, ends) - np.searchsorted(launch_times, starts)
+
+    def by_phase(spans: Spans) -> list[dict[str, int]]:
+        parts = {phase: (spans & own).within(starts, ends).tolist() for phase, own in host.phases.items() if len(spans)}
+        return [{phase: ns[index] for phase, ns in parts.items() if ns[index]} for index in range(len(steps))]
+
+    causes = {cause: by_phase(spans) for cause, spans in idle.spans.items()}
+    steps = list(steps)
+    for index, copies in enumerate(by_phase(held_up)):
+        own = {cause: each[index] for cause, each in causes.items() if each[index]}
+        breakdown = replace(steps[index].breakdown, input_stall_ns=sum(own.get("data", {}).values()))
+        steps[index] = replace(steps[index], breakdown=breakdown, gaps=StepGaps(own, copies, int(launches[index])))
+
+    waits = counted.holds(syncs.start)
+    in_steps = counted.holds(work.called) if len(complete) else np.ones(len(work.id), np.bool_)
+    places = {cause: places_of(calls, idle.spans[cause] & counted) for cause in ("host_code", "allocator")}
+    relay_bound = idle.relayed.total > idle.spans["launching"].total / 2
+    launching = (idle.relayed if relay_bound else idle.spans["launching"]) & counted
+    sample = launching & Spans.of(starts[complete[-_SAMPLED_STEPS:]], ends[complete[-_SAMPLED_STEPS:]]) or launching
+    sampled = places_of(calls, sample, calls.relays if relay_bound else None)
+    places["launching"] = {name: ns * launching.total // sample.total for name, ns in sampled.items()}
+    gaps = Gaps(
+        window=window,
+        steps=len(complete),
+        idle={cause: total for cause, spans in idle.spans.items() if (total := (spans & counted).total)},
+        places=places,
+        syncs=costliest_sites(
+            calls,
+            syncs.row[waits],
+            calls.name[syncs.row[waits]],
+            calls.names,
+            times=(syncs.end - syncs.start)[waits],
+            costs=idle.sync_costs[waits],
+        ),
+        copies=_copy_sites(calls, work, held_up, in_steps),
+        launches=_launches(calls, work, in_steps),
+        path=_typical_path(calls, work, syncs, idle, host, steps, starts, complete),
+        has_stacks=bool(calls.of_kind("python").any()),
+        relay_bound=relay_bound,
+        doubted=idle.doubt is not None,
+        notices=[*filter(None, [idle.doubt]), *[OPAQUE_GRAPHS] * bool(len(idle.in_graphs & counted))],
+    )
+    return steps, gaps, idle.spans
+
+
+def _held_up(work: Work, syncs: Syncs, device: DeviceActivity) -> Spans:
+    """Exposed copies between host and device that other work, or the host, was waiting for."""
+    rows = np.flatnonzero(transfers(work))
+    blocking = rows[work.queued(work.end[rows] - 1) > 0]
+    awaited = Spans.of(work.start[rows], work.end[rows]) & syncs.spans
+    return (awaited | Spans.of(work.start[blocking], work.end[blocking])) - device.compute - device.comm
+
+
+def _copy_sites(calls: Calls, work: Work, held_up: Spans, counted: Flags) -> list[Site]:
+    rows = np.flatnonzero(transfers(work) & counted & (work.launch >= 0))
+    start, end = work.start[rows], work.end[rows]
+    staging = (held_up - work.busy).within(work.called[rows], calls.end[work.launch[rows]])
+    return costliest_sites(
+        calls,
+        work.launch[rows],
+        work.name[rows],
+        work.names,
+        times=end - start,
+        costs=held_up.within(start, end) + staging,
+        sizes=work.bytes[rows],
+    )
+
+
+def _launches(calls: Calls, work: Work, counted: Flags) -> Launches | None:
+    """Of each launch's first work, so that a graph counts once."""
+    known = np.flatnonzero(counted & (work.launch >= 0))
+    if not len(known):
+        return None
+    launch, firsts = np.unique(work.launch[known], return_index=True)
+    rows = known[firsts]
+    called = np.minimum(work.called[rows], work.start[rows])
+    delay, queue = work.start[rows] - called, work.queued(called - 1)
+    return Launches(
+        count=len(rows),
+        median_call_ns=int(np.median(calls.end[launch] - calls.start[launch])),
+        median_work_ns=int(np.median((work.end - work.start)[known])),
+        median_delay_ns=int(np.median(delay)),
+        p90_delay_ns=int(np.percentile(delay, 90)),
+        max_delay_ns=int(delay.max()),
+        median_queue=int(np.median(queue)),
+        max_queue=int(queue.max()),
+        onto_idle=int(((queue == 0) & ~work.busy.holds(called - 1)).sum()),
+        graphs=int(calls.are(Sort.GRAPH)[launch].sum()),
+    )
+
+
+def _typical_path(
+    calls: Calls,
+    work: Work,
+    syncs: Syncs,
+    idle: Partition,
+    host: HostActivity,
+    steps: list[Step],
+    starts: Ints,
+    complete: Ints,
+) -> CriticalPath:
+    """A step runs from the end of the one before to its own, on the host or the device, whichever is later."""
+    number, first, last, final = None, int(work.start[0]), int(work.end.max()), int(work.end.argmax())
+    if len(complete):
+        owned = np.flatnonzero(work.step >= 0)
+        owner = work.step[owned]
+        ends = starts + np.array([step.duration_ns for step in steps])
+        done = ends.copy()
+        np.maximum.at(done, owner, work.end[owned])
+        # Work from before the recording may still be running as its first step begins.
+        backlog = work.end[work.start < work.start[owned].min()].max(initial=starts[0]) if len(owned) else starts[0]
+        begun = np.minimum(np.maximum(starts, np.r_[backlog, done[:-1]]), done)
+        index = complete[np.argsort((done - begun)[complete], kind="stable")[(len(complete) - 1) // 2]]
+        number, first, last = steps[index].number, int(begun[index]), int(done[index])
+        own = owned[owner == index]
+        final = int(own[work.end[own].argmax()]) if last > ends[index] else -1
+    path = critical_path(work, with_blocked_launches(calls, work, with_frees(calls, work, syncs)), first, last, final)
+    path = as_far_as_known(path, calls, idle, host.phases.get("data", Spans.of()))
+    return CriticalPath(
+        step=number,
+        kinds={kind: spans.total for kind, spans in path.spans.items() if len(spans)},
+        operators=places_of(calls, path.spans["host"]),
+        kernels=largest(work.name[path.work], path.work_ns, work.names),
+    )

@@ -1,0 +1,131 @@
+"""Finds in a step log the functions that lose time, in every step or now and then, and the collector and compiler."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from stepscope.analysis.hostcode.figures import CODE, COMPILE, GC, Habit, Habits, Rhythm
+from stepscope.analysis.hostcode.sampled import Function, Sampled
+from stepscope.analysis.hostcode.sorts import UNSURE, located
+from stepscope.analysis.steplog.log import Floats, Log
+from stepscope.analysis.steplog.stretch import COLLECT
+from stepscope.runfolder.steplog import PHASES, Flag
+from stepscope.trace.intervals import Flags
+
+_LEAST_STEPS = 5
+MOST_FUNCTIONS = 8
+_LEAST_SHARE = 0.01
+_LEAST_SPIKE_NS = 3e6
+_LEAST_EXPLICIT = 0.7
+"""Of the collector's time, the samples in `gc.collect` that leave little for collections elsewhere."""
+_LEAST_RECOMPILES, _LEAST_IF_STOPPED = 3, 5
+"""Steps with one. A function that meets a new shape or two is compiled again, and is then general."""
+
+
+def find_habits(log: Log, among: Flags) -> Habits | None:
+    """None if too few of these rows are single steps."""
+    chosen = among & (log.steps == 1) & (log.rows["flags"] & (Flag.FIRST | Flag.IRREGULAR) == 0)
+    compiling = chosen & (log.rows["compile_ns"] > 0)
+    if chosen.sum() < _LEAST_STEPS:
+        return None
+    # A compilation runs much Python and collects much garbage, none of which is another cause.
+    view = Sampled(log, chosen & ~compiling if (chosen & ~compiling).sum() >= _LEAST_STEPS else chosen)
+    functions = view.functions((CODE, UNSURE), MOST_FUNCTIONS, _LEAST_SHARE)
+    found = _collector(view, functions) if view.rows["compile_ns"].max() <= 0 else []
+    found += [habit for function in functions for habit in _of_function(view, function, found)]
+    found += _compiler(Sampled(log, chosen)) if compiling.any() else []
+    limits = {phase: float(np.median(view.time_of(phase))) for phase in PHASES}
+    durations, calm = log.rows["duration_ns"], among & log.calm
+    step_ns = float(durations[chosen].mean())
+    usual_ns = float(durations[calm].sum(dtype=np.float64) / log.steps[calm].sum()) if calm.any() else step_ns
+    return Habits(int(chosen.sum()), step_ns, usual_ns, view.samples, limits, view.data_ns(), found)
+
+
+def _of_function(view: Sampled, function: Function, others: list[Habit]) -> list[Habit]:
+    times = view.time_of(function.phase)
+    collector = next((each for each in others if each.cause == GC and each.where == function.where), None)
+    habit = Habit(CODE, function.phase, 0.0, function.where, function.hits, sure=function.sure, doing=function.doing)
+    if collector is None and (rhythm := _spikes(view, function, times)) is not None:
+        return [replace(habit, ns=rhythm.ns, rhythm=rhythm)]
+    # Samples tell a call of `gc.collect` from the rest of its function, but not a collection that is set off there.
+    includes = collector is not None and not (collector.doing and collector.is_placed)
+    if includes:
+        times = np.maximum(times - view.rows["gc_ns"], 0)
+    ns, error = view.estimate(function, times, view.rows["gc_ns"] if includes else None)
+    return [replace(habit, ns=ns, error_ns=error)]
+
+
+def _spikes(view: Sampled, function: Function, times: Floats) -> Rhythm | None:
+    """If the function's samples lie in steps that are longer than the rest, and by about as much."""
+    hit = function.by_row > 0
+    excess = view.excess(times, ~hit)
+    order = np.argsort(excess[hit])
+    weights = np.cumsum(function.by_row[hit][order])
+    size = excess[hit][order][np.searchsorted(weights, weights[-1] / 2)]
+    spikes = excess > size / 2
+    if size < max(_LEAST_SPIKE_NS, 0.3 * np.median(times - excess)) or spikes.mean() > 0.6:
+        return None
+    # The sampler misses some short ones, but no long one.
+    spikes &= hit | (size < 2 * view.interval_ns) & (excess < 2 * size)
+    sampled = function.by_row[spikes].sum()
+    if sampled < 0.8 * function.by_row.sum() or sampled < 0.4 * excess[spikes].sum():
+        return None
+    # Far more samples than the excess could hold: it runs in every step, and only varies in length.
+    expected = excess[spikes].sum() / view.interval_ns
+    if sampled / view.interval_ns > max(2 * expected, expected + 2 * np.sqrt(expected) + 1):
+        return None
+    return view.rhythm(spikes, excess)
+
+
+def _collector(view: Sampled, functions: list[Function]) -> list[Habit]:
+    pauses = np.maximum(view.rows["gc_ns"], 0).astype(np.float64)
+    if pauses.sum() < _LEAST_SHARE * view.rows["duration_ns"].sum():
+        return []
+    long = pauses > max(_LEAST_SPIKE_NS, 4 * np.quantile(pauses, 0.25))
+    explicit = view.functions((GC,), MOST_FUNCTIONS, 0)
+    rhythm = view.rhythm(long, pauses - np.median(pauses[~long])) if long.any() else None
+    # Any job has a full collection now and then, and a profiler's window can bring one on.
+    if rhythm is not None and rhythm.count < (2 if explicit else 3):
+        rhythm = replace(rhythm, period=None)
+    usual = float(pauses[~long].mean())
+    ns = usual + (rhythm.ns if rhythm else 0)
+    # No sample can be taken during a collection, so it is charged to where the thread goes on.
+    suspects = explicit or view.functions(None, MOST_FUNCTIONS, 0, weights=pauses)
+    owner = max(suspects, key=lambda each: np.minimum(each.by_row, pauses).sum(), default=None)
+    rhythm = rhythm if ns > 2 * usual else None
+    if owner is None or not (explicit or 2 * np.minimum(owner.by_row, pauses).sum() > pauses[long].sum()):
+        return [Habit(GC, owner.phase if owner else "other", ns, None, 0, rhythm=rhythm, is_placed=False)]
+    where = next((each.where for each in functions if each.key == owner.key), owner.where)
+    doing = COLLECT if explicit else None
+    placed = _explain(view, explicit, owner, pauses) if explicit else rhythm is not None
+    return [Habit(GC, owner.phase, ns, where, owner.hits, rhythm=rhythm, doing=doing, is_placed=placed)]
+
+
+def _explain(view: Sampled, callers: list[Function], owner: Function, pauses: Floats) -> bool:
+    """Whether the calls of `gc.collect` hold the collector's time, all inside the data phase or all outside."""
+    alike = [each for each in callers if (each.phase == "data") == (owner.phase == "data")]
+    error_ns = view.interval_ns * np.sqrt(sum(each.hits for each in alike))
+    return bool(sum(each.by_row.sum() for each in alike) + 2 * error_ns >= _LEAST_EXPLICIT * pauses.sum())
+
+
+def _compiler(view: Sampled) -> list[Habit]:
+    again, times = view.rows["recompiles"] > 0, view.rows["compile_ns"].astype(np.float64)
+    if again.sum() < _LEAST_RECOMPILES:
+        return []
+    rhythm = view.rhythm(again, times)
+    ns = rhythm.ns or (float(times[again].sum()) / len(times) if rhythm.count >= _LEAST_IF_STOPPED else 0.0)
+    callers = view.functions(None, 1, 0, weights=times * again)
+    phase, where, guard = callers[0].phase if callers else "other", callers[0].where if callers else None, None
+    if events := [event for event in view.log.recompiled if isinstance(event.get("failures"), int)]:
+        worst = max(events, key=lambda event: event["failures"])
+        files = {name.file for name in view.log.names.values() if name.file}
+        file = str(worst.get("file"))
+        file = min((each for each in files if file.endswith(os.sep + each)), key=len, default=file)
+        function = re.sub(r"^torch_dynamo_resume_in_(.+?)_at_\d+$", r"\1", str(worst.get("function")))
+        where = located(function, file, worst.get("line"))
+        guard = re.sub(r"^[\d/_]+: |\s+#.*", "", str(worst.get("guard") or "")) or None
+    return [Habit(COMPILE, phase, ns, where, 0, rhythm=rhythm, doing=guard, is_placed=bool(callers))]

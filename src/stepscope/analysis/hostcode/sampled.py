@@ -1,0 +1,134 @@
+"""Some single steps of a log, with their stack samples by function."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.hostcode.figures import Rhythm
+from stepscope.analysis.hostcode.rhythm import find_rhythm
+from stepscope.analysis.hostcode.sorts import UNSURE, function_of, located, sort_of
+from stepscope.analysis.steplog.log import Floats, Log
+from stepscope.runfolder.steplog import EXPRESSION, INTERPRETER, OTHER, PHASES, Flag, Name
+from stepscope.trace.intervals import Flags
+
+_NAMES = 1 << 16
+_LEAST_WAITS, _MOST_ERROR = 16, 0.08
+
+
+@dataclass(frozen=True)
+class Function:
+    key: tuple[str, str, str | None]
+    """Its phase, name and file."""
+    where: str
+    doing: str | None
+    sure: bool
+    hits: int
+    by_row: Floats
+    """Its sampled time in each step."""
+
+    @property
+    def phase(self) -> str:
+        return self.key[0]
+
+
+class Sampled:
+    def __init__(self, log: Log, chosen: Flags) -> None:
+        self.log, self.rows, self._steps = log, log.rows.compress(chosen), log.position[chosen]
+        kept = log.is_sample & chosen[log.row_of_detail]
+        self._samples, self._row = log.details.compress(kept), (np.cumsum(chosen) - 1)[log.row_of_detail[kept]]
+        self._times = self._samples["time_ns"].astype(np.float64)
+        places = self._samples["phase"].astype(np.int64) * _NAMES + self._samples["name"]
+        self._places, self._place = np.unique(places, return_inverse=True)
+        self._timed = [phase for phase in PHASES[:OTHER] if (self.rows[f"{phase}_ns"] >= 0).mean() > 0.5]
+        self._recorded = self.rows["flags"] & Flag.RECORDED != 0
+        self._usual = (
+            ~self._recorded if 2 * self._recorded.sum() < len(self.rows) else np.ones(len(self.rows), np.bool_)
+        )
+        self.samples = int(self._samples["hits"].sum())
+        self.interval_ns = float(self._times.sum()) / max(self.samples, 1)
+
+    def time_of(self, phase: str) -> Floats:
+        """In each step: the phase's time if it was timed, or else all that was not."""
+        if phase in self._timed:
+            return np.asarray(np.maximum(self.rows[f"{phase}_ns"], 0), np.float64)
+        timed = sum(np.maximum(self.rows[f"{each}_ns"], 0) for each in self._timed)
+        return np.asarray(np.maximum(self.rows["duration_ns"] - timed, 0), np.float64)
+
+    def data_ns(self) -> float | None:
+        """The data phase of an undisturbed step, without the one longest. None if samples leave it unsure."""
+        calm = self.rows["flags"] == 0
+        if calm.sum() < _LEAST_WAITS:
+            return None
+        times = np.sort(self.time_of("data")[calm])[:-1]
+        if "data" in self._timed:
+            return float(times.mean())
+        untimed = ~np.isin(self._samples["phase"], [PHASES.index(phase) for phase in self._timed]) & calm[self._row]
+        loading = untimed & (self._samples["phase"] == PHASES.index("data"))
+        hits, share = (
+            self._samples["hits"][loading].sum(),
+            self._times[loading].sum() / max(self._times[untimed].sum(), 1),
+        )
+        return float(times.mean() * share) if hits >= _LEAST_WAITS and 1 - share <= _MOST_ERROR**2 * hits else None
+
+    def excess(self, times: Floats, plain: Flags) -> Floats:
+        """Over the usual time of the `plain` steps. Recorded steps are slower, and are compared with their like."""
+        excess = times.copy()
+        for kind in (self._recorded, ~self._recorded):
+            if kind.any():
+                alike = times[kind & plain] if (kind & plain).any() else times
+                excess[kind] -= np.median(alike[alike <= 1.5 * np.quantile(alike, 0.25)])
+        return excess
+
+    def rhythm(self, rows: Flags, sizes: Floats) -> Rhythm:
+        return find_rhythm(self._steps[rows], sizes[rows], int(self._steps[0]), int(self._steps[-1]))
+
+    def estimate(self, function: Function, times: Floats, without: Floats | None) -> tuple[float, float]:
+        """Its time in a usual step, and the standard error: its share of the samples of a time that is known exactly.
+
+        `without` is time in each step that its samples hold, and `times` does not."""
+        phases = [function.phase] if function.phase in self._timed else [p for p in PHASES if p not in self._timed]
+        # Steps that another cause makes long, such as a checkpoint, would hold most of the samples.
+        usual = times <= 2 * np.median(times[self._usual])
+        among = np.isin(self._samples["phase"], [PHASES.index(phase) for phase in phases]) & usual[self._row]
+        own = function.by_row[usual].sum()
+        others = max(self._times[among].sum() - own, 0)
+        own = own if without is None else max(own - without[usual].sum(), 0)
+        hits, share = self._samples["hits"][among].sum(), own / max(own + others, 1)
+        cautious = (share * hits + 1) / (hits + 2)
+        mean = float(times[usual & self._usual].mean())
+        return mean * float(share), mean * float(np.sqrt(cautious * (1 - cautious) / (hits + 2)))
+
+    def functions(
+        self, sorts: Collection[str] | None, most: int, least_share: float, weights: Floats | None = None
+    ) -> list[Function]:
+        """The heaviest, by their samples of these sorts. With `weights`, a step's samples count for that at most."""
+        times = self._times if weights is None else np.minimum(self._times, weights[self._row])
+        totals = np.bincount(self._place, times, len(self._places))
+        groups: dict[tuple[str, str, str | None], dict[int, Name]] = {}
+        for index in np.argsort(-totals)[: np.count_nonzero(totals)].tolist():
+            phase, number = divmod(int(self._places[index]), _NAMES)
+            if (name := self.log.names.get(number)) and (sorts is None or sort_of(name) in sorts):
+                groups.setdefault((PHASES[phase], function_of(name.text), name.file), {})[index] = name
+        ranked = sorted(groups, key=lambda key: -totals[list(groups[key])].sum())[:most]
+        heavy = [key for key in ranked if totals[list(groups[key])].sum() >= least_share * times.sum()]
+        return [self._function(key, groups[key], totals) for key in heavy]
+
+    def _function(self, key: tuple[str, str, str | None], names: dict[int, Name], totals: np.ndarray) -> Function:
+        """`names` has the heaviest first."""
+        sure = {index: name for index, name in names.items() if sort_of(name) != UNSURE}
+        # A function may both lose time and call operators.
+        is_sure = bool(4 * totals[list(sure)].sum() >= totals[list(names)].sum())
+        names = sure if is_sure else names
+        name, own = next(iter(names.values())), np.isin(self._place, list(names))
+        doing = name.call or name.doing
+        return Function(
+            key,
+            located(name.text, name.file, name.line, name.caller),
+            None if doing in (INTERPRETER, EXPRESSION) else doing,
+            is_sure,
+            int(self._samples["hits"][own].sum()),
+            np.bincount(self._row[own], self._times[own], len(self.rows)).astype(np.float64),
+        )

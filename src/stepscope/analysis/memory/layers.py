@@ -1,0 +1,56 @@
+"""Memory over time, split by who allocated it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.memory.blocks import find_blocks, load_tensors
+from stepscope.analysis.memory.events import load_events
+from stepscope.analysis.memory.figures import Timeline
+from stepscope.analysis.memory.measure import thinned_states, timeline_at
+from stepscope.analysis.memory.owners import Owners
+from stepscope.trace.sql import Connection
+
+_STRETCHES = 400
+_MOST_LAYERS = 6
+_CANDIDATES = 24
+_LEAST_SHARE = 0.005
+
+
+@dataclass(frozen=True)
+class Layers:
+    timeline: Timeline
+    by: str
+    """A field of Owner: source, or without any, operator."""
+    bytes: dict[str, list[int]]
+    """At the timeline's times, for those that ever hold most."""
+
+
+def measure_layers(connection: Connection, device: str) -> Layers | None:
+    """None if allocations cannot be paired with releases, or none of any size has an owner."""
+    events = load_events(connection, device)
+    if not len(events) or not events.has_addresses:
+        return None
+    blocks = find_blocks(connection, events, load_tensors(connection, device))
+    rows = np.flatnonzero(blocks.dies > blocks.born)
+    if not len(rows):
+        return None
+    levels = blocks.levels(len(events)) if events.allocated is None else events.allocated
+    owners, owner = Owners(connection).of(events, blocks, rows)
+    by = "source" if any(each.source for each in owners) else "operator"
+    names = list(dict.fromkeys(getattr(each, by) for each in owners))
+    places = {name: place for place, name in enumerate(names)}
+    group = np.full(len(blocks.size), -1)
+    group[rows] = np.array([places[getattr(each, by)] for each in owners])[owner]
+    states = thinned_states(events, levels, _STRETCHES)
+    # Size times life, and size at the peak, pick the few whose levels are worth working out.
+    weight = blocks.size * ((blocks.dies - blocks.born) / len(events) + blocks.alive(int(levels.argmax())))
+    heaviest = np.argsort(-np.bincount(group[rows], weight[rows]), kind="stable")[:_CANDIDATES].tolist()
+    held = {names[each]: blocks.levels(len(events), group == each)[states] for each in heaviest if names[each]}
+    chosen = sorted(held, key=lambda name: -held[name].max())[:_MOST_LAYERS]
+    layers = {
+        name: held[name].tolist() for name in held if name in chosen and held[name].max() > _LEAST_SHARE * levels.max()
+    }
+    return Layers(timeline_at(events, levels, states), by, layers) if layers else None

@@ -1,0 +1,265 @@
+"""One rank has more to do than its peers, step after step, and they wait for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.collectives.lateness import Team
+from stepscope.analysis.collectives.logged import Logs, shares_of_lateness
+from stepscope.analysis.job import Job
+from stepscope.diagnosis import late_place, slowdown
+from stepscope.diagnosis.device_costs import ms
+from stepscope.diagnosis.finding import Claim, Finding, Verdict
+from stepscope.diagnosis.late_place import Difference
+from stepscope.diagnosis.teams import caveats, comparable, matters, step_words, traced_steps
+from stepscope.trace.notices import counted, numbered
+
+KIND = "straggler"
+
+STAYS = 0.85
+"""The share of all lateness that the same ranks must hold."""
+_CONFIRMED = 0.4
+"""The share of the traced lateness that the step log must show."""
+_ENOUGH_TO_REFUTE = 20
+"""Steps of the log."""
+
+_ADVICE = {
+    "code": (
+        "Only {ranks} spends this time, and every rank pays for it. Make that code cheaper, share it among the ranks, "
+        "or move it out of the step: to a background thread, or to every Nth step."
+    ),
+    "shared": (
+        "Rank {peer} runs that code too, in less time. See whether it has more to do on {ranks}, such as larger "
+        "inputs. If not, check the host of {ranks}: other processes on its cores, its CPU and NUMA binding, its disk."
+    ),
+    "operator": (
+        "Compare that operator's inputs on {ranks} and on rank {peer}. If they are alike, swap the two ranks' devices "
+        "or cores: a fault that stays behind is the hardware's."
+    ),
+    "shapes": (
+        "Give {ranks} as much data as the others: shuffle before sharding, and fill batches by token count or "
+        "deal samples of like length to all ranks."
+    ),
+    "device": (
+        "The same kernels take longer on {ranks}. Check that device for throttling (temperature, power limit, clocks), "
+        "memory errors and other processes, and replace it if it stays slow."
+    ),
+    "host": (
+        "Check the host of {ranks} for other processes on its cores, its CPU and NUMA binding, and work that only it "
+        "does. Record with Python stacks to see the function."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Straggler:
+    ranks: list[int]
+    """The worst first."""
+    peer: int
+    cost: float
+    step: float
+    evidence: str
+    difference: Difference
+    traced: bool = True
+
+
+def diagnose(job: Job) -> Verdict:
+    judged = [(team, *judge(job, team, logs)) for team, logs in comparable(job)]
+    notes = [note + caveats(job, 0) for team, _, note in judged if note][:3]
+    slowed = slowdown.found(job)
+    # The log's means are of both sides of a slowdown, so they would show that again.
+    dated = set(slowed.ranks) if slowed else set()
+    found = [(team, each) for team, each, _ in judged if each and (each.traced or dated.isdisjoint(each.ranks))]
+    if not found:
+        return Verdict([], notes)
+    # Sets of peers run side by side, so their costs do not add up.
+    team, worst = max(found, key=lambda pair: pair[1].cost)
+    others = [rank for _, each in found if each is not worst for rank in each.ranks]
+    if others:
+        notes.append(f"Late too, among other peers: {numbered('rank', others)}.")
+    ranks, difference = numbered("rank", worst.ranks), worst.difference
+    finding = Finding(
+        kind=KIND,
+        title=f"The other ranks wait for {ranks}",
+        ranks=sorted(worst.ranks),
+        phase=difference.phase,
+        where=difference.where,
+        cost_ms=worst.cost / 1e6,
+        cost_share=min(worst.cost / worst.step, 1),
+        evidence=f"{worst.evidence} {difference.evidence}{caveats(job, traced_steps(team))}",
+        advice=_ADVICE[difference.cause].format(ranks=ranks, peer=worst.peer),
+    )
+    total = sum(difference.phases.values())
+    claims = [Claim(finding.ranks, phase, "", finding.cost_ms * s / total) for phase, s in difference.phases.items()]
+    return Verdict([finding], notes, [claims])
+
+
+def judge(job: Job, team: Team | None, logs: Logs | None) -> tuple[Straggler | None, str | None]:
+    """The straggler among some peers, or else what is worth a note."""
+    found, note = _from_traces(job, team, logs) if team else (None, None)
+    if found is None and logs is not None and logs.on_cpu and (found := _from_logs(logs)) is not None:
+        return found, None
+    return found, note
+
+
+def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | None, str | None]:
+    late, steps = team.late, len(team.cells)
+    rank, excess = late.ranks[0], float(np.median(late.excess))
+    cost = min(float(np.median(late.saving)), 1.1 * float(late.saving.mean()))
+    # Being last nearly every time is proof enough of a smaller cost.
+    always = team.on_device and team.share_last(late.ranks) >= 0.9 and cost >= 0.05 * team.step_ns
+    if not (always or matters(cost, team.step_ns)):
+        return None, _single_step(team)
+    if team.numbers == [-1]:
+        return None, f"Rank {rank} keeps the others waiting for {ms(cost)} of the trace; mark steps for a verdict."
+    late_in = int((late.excess >= excess / 3).sum())
+    if late_in < (0.6 if always else 0.75) * steps:
+        return None, None
+    waited = float(np.median(np.delete(team.wait, [team.ranks.index(each) for each in late.ranks], 0)))
+    evidence = (
+        f"In {late_in} of {counted(steps, 'traced step')}, rank {rank} works for {ms(excess)} longer than "
+        f"{'any of its peers' if len(late.ranks) == 1 else 'any peer that is not late too'} in a "
+        f"{step_words(job, team.step_ns)}, and they wait {ms(waited)} in collectives."
+    )
+    if always:
+        who = "It is" if len(late.ranks) == 1 else f"One of {numbered('rank', late.ranks)} is"
+        evidence += f" {who} the last to arrive in {team.share_last(late.ranks):.0%} of them."
+    evidence += _between_launches(job, team, waited)
+    evidence += _slower_too(late.runner_up, _runner_ups_lead(team, logs), team.step_ns)
+    step, logged = team.step_ns, None
+    if logs is not None and logs.on_cpu:
+        exact, sampled = _logged_excess(logs, late.ranks, late.peer)
+        if _moves(logs, late.ranks):
+            return None, None
+        if max(exact, sampled) >= _CONFIRMED * excess:
+            logged = (
+                exact if exact >= 0.7 * max(sampled, min(excess, sampled or excess)) else min(excess, 1.5 * sampled)
+            )
+        elif logs.would_show(rank, excess) or excess > logs.step_ns or _would_count(logs):
+            return None, None
+    if logged is not None and logs is not None:
+        cost, step = min(cost * logged / excess, 0.98 * logs.step_ns), logs.step_ns
+        evidence += f" The step log agrees, and the cost goes by its {len(logs.steps):,} steps of {ms(step)}."
+    elif not _steady(team, cost):
+        return None, None
+    if not (always or matters(cost, step)):
+        return None, None
+    return Straggler(
+        late.ranks, late.peer, cost, step, evidence, late_place.in_traces(team, logs, rank, late.peer)
+    ), None
+
+
+def _single_step(team: Team) -> str | None:
+    waits = team.wait.sum(1)
+    if len(team.cells) > 1 or team.numbers == [-1] or not matters(float(waits.mean()), team.step_ns):
+        return None
+    rank = team.latest_first[0]
+    return (
+        f"Rank {rank} is the latest of {len(team.ranks):,} ranks: it arrives last in {team.fullest(rank).last:,} of "
+        f"{counted(team.fullest(rank).matched, 'collective')} and waits {ms(waits.min())}, against a mean of "
+        f"{ms(waits.mean())}. One step cannot tell whether it is slow or only began recording later, so that is no "
+        "finding; record three or more."
+    )
+
+
+def _between_launches(job: Job, team: Team, waited: float) -> str:
+    """A collective's kernel also fills the gaps between a peer's own launches, and those stay after a fix."""
+    peer = next(figures for figures in job.ranks if figures.rank == team.late.peer)
+    exposed = float(np.mean([step.breakdown.parts.get("exposed_comm", 0) for step in peer.complete_steps]))
+    held = team.step_ns - float(team.work[team.ranks.index(peer.rank)].mean())
+    if not team.on_device or exposed - held < waited / 2:
+        return ""
+    return (
+        f" Rank {peer.rank} shows {ms(exposed)} of exposed communication, but {ms(exposed - held)} of that only fills "
+        "gaps between its own launches, and would turn into idle time."
+    )
+
+
+def _runner_ups_lead(team: Team, logs: Logs | None) -> float:
+    """0 unless it holds in each step, and on a CPU in the step log too."""
+    late = team.late
+    leads, lead = late.runner_up_excess, float(np.median(late.runner_up_excess))
+    if logs is not None and logs.on_cpu and late.runner_up != late.peer:
+        spot = logs.spot(late.runner_up, late.peer)
+        logged = [own[late.runner_up] - own[late.peer] for own in _own_times(logs)]
+        if max(*logged, spot.ns if spot else 0.0) < _CONFIRMED * lead:
+            return 0.0
+    return lead if len(leads) > 1 and leads.min() >= lead / 2 else 0.0
+
+
+def _runner_up(times: dict[int, float], late: int) -> tuple[float, int]:
+    """The busiest of the other ranks: its lead over a usual one, and its number."""
+    rest = sorted(times.keys() - {late}, key=times.__getitem__)
+    return times[rest[-1]] - times[rest[(len(rest) - 1) // 2]], rest[-1]
+
+
+def _slower_too(rank: int, ns: float, step_ns: float) -> str:
+    if not matters(ns, step_ns):
+        return ""
+    return f" Rank {rank} is slow too, by {ms(ns)} over a usual peer; it would set the pace next, so that is left out."
+
+
+def _would_count(logs: Logs) -> bool:
+    """Slower operators would show in the log's CPU time. A sleep would not, and the rule on host code finds that."""
+    return logs.series("cpu") is not None and len(logs.steps) >= _ENOUGH_TO_REFUTE
+
+
+def _steady(team: Team, cost: float) -> bool:
+    """Whether a few steps can be believed alone. Ranks that share cores take turns by chance."""
+    excess = team.late.excess
+    if team.on_device:
+        return len(excess) > 1 or cost >= 0.25 * team.step_ns
+    even = len(excess) > 2 and excess.min() >= 0.8 * np.median(excess)
+    return bool(even or (excess.min() >= np.median(excess) / 2 and cost >= max(0.25 * team.step_ns, 10e6)))
+
+
+def _moves(logs: Logs, ranks: list[int]) -> bool:
+    """Whether other ranks are as late in other steps."""
+    cpu = logs.series("cpu")
+    if cpu is None or (cpu.max(0) - cpu.mean(0)).mean() < 0.1 * logs.step_ns:
+        return False
+    return bool(shares_of_lateness(cpu)[np.isin(list(logs.logs), ranks)].sum() < STAYS)
+
+
+def _logged_excess(logs: Logs, ranks: list[int], peer: int) -> tuple[float, float]:
+    """Over the busiest other rank, by clocks; and over the peer, by stack samples, which also see a sleep."""
+    exact = 0.0
+    for own in _own_times(logs):
+        exact = max(exact, max(own[rank] for rank in ranks) - max(ns for rank, ns in own.items() if rank not in ranks))
+    spot = logs.spot(ranks[0], peer)
+    return exact, spot.ns if spot else 0.0
+
+
+def _own_times(logs: Logs) -> list[dict[int, float]]:
+    timed = {rank: sum(logs.timed_ns(rank).values()) for rank in logs.logs}
+    cpu = logs.series("cpu")
+    return [timed] if cpu is None else [timed, dict(zip(logs.logs, map(float, cpu.mean(1)), strict=True))]
+
+
+def _from_logs(logs: Logs) -> Straggler | None:
+    """For what the traced steps missed, or a run without them."""
+    candidates = []
+    for own in (*_own_times(logs), {rank: logs.sampled_ns(rank) for rank in logs.logs}):
+        order = sorted(own, key=own.__getitem__)
+        rank, peer = order[-1], order[(len(order) - 1) // 2]
+        exact, sampled = _logged_excess(logs, [rank], peer)
+        rival = logs.spot(rank, order[-2])
+        # A busy machine slows a rank all over, and for a while. It takes one function, or much time, to blame it.
+        named = rival is not None and rival.ns >= exact / 2 and rival.hits >= 12
+        # Another rank may be as busy in another function.
+        lead = logs.sampled_ns(rank) - max(logs.sampled_ns(each) for each in order[:-1])
+        excess = exact if exact >= 0.6 * sampled else min(sampled, rival.ns if rival else 0, lead)
+        if (named or exact >= 0.3 * logs.step_ns) and matters(excess, logs.step_ns) and not _moves(logs, [rank]):
+            candidates.append((excess, rank, peer))
+    if not candidates:
+        return None
+    excess, rank, peer = max(candidates)
+    evidence = (
+        f"Rank {rank} works for {ms(excess)} longer than any of its peers in a {ms(logs.step_ns)} step "
+        f"(the mean of the step log's {len(logs.steps):,} steps)."
+    )
+    lead, second = max(_runner_up(own, rank) for own in _own_times(logs))
+    evidence += _slower_too(second, lead, logs.step_ns)
+    return Straggler([rank], peer, excess, logs.step_ns, evidence, late_place.in_logs(logs, rank, peer, excess), False)

@@ -1,0 +1,77 @@
+"""Rank 0 keeps in step with its GPU, while the other hosts run ahead of theirs. Times are microseconds."""
+
+import pytest
+from device_support import Timeline
+from support import kernel, label, launch, report_of, step, write
+
+STEPS = 4
+
+
+def run(folder, ranks, fault, other_kernels):
+    """Return the job's true step in milliseconds, and its findings."""
+    lines = [Timeline() for _ in range(ranks)]
+    group = {"Process Group Name": "0", "Process Group Ranks": str([*range(ranks)])}
+    for number in range(1, STEPS + 1):
+        starts = [line.now for line in lines]
+        fault(lines[0])
+        for line in lines[1:]:
+            line.load(10)
+        for rank, line in enumerate(lines):
+            for _ in range(10):
+                line.run(other_kernels if rank else 3000, host=1000 if rank else 50)
+        ready = [max(line.now + 9, line.free[7] + 1) for line in lines]
+        end = max(ready) + 500
+        for line, start, at in zip(lines, starts, ready, strict=True):
+            correlation = next(line.ids)
+            reducing = kernel("ncclDevKernel_Generic", at, end - at, correlation, 20)
+            reducing["args"] |= group | {"In msg nelems": 250_000, "Out msg nelems": 250_000, "dtype": "Float"}
+            line.events += [label("nccl:all_reduce", line.now, 10), launch(correlation, line.now + 1), reducing]
+            line.now += 12
+            line.free[7] = line.free[20] = end
+            line.events.append(step(number, start, line.now - start))
+    for rank, line in enumerate(lines):
+        write(folder / f"{rank}.json", line.events, rank, ranks)
+    return end / STEPS / 1000, {each["kind"]: each for each in report_of(folder)["findings"]}
+
+
+def copying(line):
+    line.copy(20_000, "Memcpy DtoH (Device -> Pageable)")
+
+
+def loading(line):
+    line.sync()
+    line.load(20_000)
+
+
+FAULTS = pytest.mark.parametrize(("fault", "kind"), [(copying, "slow_copy"), (loading, "input_bound")])
+
+
+@FAULTS
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_share_is_of_the_step_that_the_devices_take(tmp_path, fault, kind, ranks):
+    step_ms, found = run(tmp_path, ranks, fault, 3000)
+    assert found[kind]["cost_ms"] == pytest.approx(20, rel=0.1)
+    assert found[kind]["cost_share"] == pytest.approx(20 / step_ms, rel=0.2)
+
+
+@FAULTS
+def test_what_another_device_s_work_hides_is_no_finding(tmp_path, fault, kind):
+    step_ms, found = run(tmp_path / "with", 2, fault, 5000)
+    assert step_ms == pytest.approx(run(tmp_path / "without", 2, Timeline.sync, 5000)[0], rel=0.02)
+    assert kind not in found
+
+
+@FAULTS
+def test_without_collectives_a_share_is_of_the_busiest_rank_s_step(tmp_path, fault, kind):
+    for rank in range(4):
+        line = Timeline()
+        for number in range(1, STEPS + 1):
+            start = line.now
+            if rank == 0:
+                fault(line)
+            line.run(5000)
+            line.sync()
+            line.events.append(step(number, start, line.now - start))
+        write(tmp_path / f"{rank}.json", line.events, rank, 4)
+    (finding,) = report_of(tmp_path)["findings"]
+    assert (finding["kind"], finding["cost_share"]) == (kind, pytest.approx(0.8, rel=0.02))
