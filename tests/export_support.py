@@ -1,6 +1,7 @@
 """Traces for the export tests, and ways to compare what comes back."""
 
 import contextlib
+import dataclasses
 import random
 import sqlite3
 
@@ -104,3 +105,8 @@ def report_without_files(run):
         for name in names:
             warning["message"] = warning["message"].replace(name, "FILE")
     return report
+
+
+def comparable(steps):
+    """At a cut, the cause of idle time is unknown, as the work before it is gone. Its amount stays."""
+    return [dataclasses.replace(each, file=0, idle_ms=round(sum((each.idle_ms or {}).values()), 5)) for each in steps]

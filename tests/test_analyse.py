@@ -8,6 +8,9 @@ import pytest
 from ascend_files import write_capture
 from support import DOUBLES, ROOT, cli, op, report_of, step, write
 
+import stepscope
+from stepscope.runfolder.writing import PARTIAL_SUFFIX
+
 WITH_TORCH_NPU = {"PYTHONPATH": os.pathsep.join(map(str, (DOUBLES, ROOT / "tests", ROOT / "src")))}
 
 
@@ -38,6 +41,23 @@ def test_each_job_of_a_tree_gets_its_own_results_and_the_tree_is_untouched(tmp_p
     out = tmp_path / "stepscope-analysis" / "tree" / "run"
     assert sorted(os.listdir(out)) == ["report.json", "report.txt", "summary.json", "summary.txt", "tables.db"]
     assert json.loads((out / "report.json").read_text())["findings"] == report_of(out / "tables.db")["findings"]
+
+
+def test_the_results_are_those_of_a_run_and_a_pool_leaves_nothing_where_the_cache_is_unusable(tmp_path):
+    for name in ("a", "b"):
+        shutil.copytree(ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / "tree" / name)
+    for folder in ("temporary", "out/a"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "out" / "a" / f".stepscope-of-a-killed-worker{PARTIAL_SUFFIX}").touch()
+    env = {"STEPSCOPE_CACHE_DIR": "/dev/null/cache", "TMPDIR": str(tmp_path / "temporary")}
+
+    result = cli("analyse", tmp_path / "tree", "-o", "out", "--jobs", 2, cwd=tmp_path, env=env)
+
+    assert result.returncode == 0 and not os.listdir(tmp_path / "temporary"), result.stderr
+    run, written = stepscope.load(tmp_path / "tree" / "a"), files_under(tmp_path / "out" / "a")
+    assert len(written) == 4
+    for name, value in {"report": run.report(), "summary": run.summary()}.items():
+        assert written[f"{name}.json"].decode() == value.to_json() + "\n"
 
 
 def test_raw_ascend_data_without_torch_npu_gets_one_line_and_the_rest_is_done(tmp_path):

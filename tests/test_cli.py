@@ -100,7 +100,31 @@ def test_each_half_imports_only_what_it_needs(trace):
     assert "torch" not in imported_by(f"import stepscope; stepscope.load({str(trace)!r}).report()")
 
 
+def test_the_public_names_can_be_first_used_after_the_main_thread_has_ended():
+    code = """import stepscope, threading
+def train():
+    threading.main_thread().join()
+    print(stepscope.Profiler.__name__, stepscope.TorchBackend.__name__)
+threading.Thread(target=train).start()"""
+    assert execute(sys.executable, "-c", code).stdout == "Profiler TorchBackend\n"
+
+
+@pytest.mark.parametrize("command", ["report", "summary"])
+def test_paths_alone_give_what_the_parser_would(trace, command):
+    for path in (trace, trace.with_name("missing")):
+        alone, parsed = cli(command, path), cli(command, "--", path)
+        assert (alone.returncode, alone.stdout, alone.stderr) == (parsed.returncode, parsed.stdout, parsed.stderr)
+        assert alone.returncode == (0 if path == trace else 2)
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_gets_one_line(trace):
     result = execute("sh", "-c", '"$0" -m stepscope report --json "$1" > /dev/full', sys.executable, trace)
     assert (result.returncode, result.stderr) == (2, "stepscope: cannot write the output: No space left on device\n")
+
+
+@pytest.mark.parametrize("words", [["--help"], ["report", "--help"], ["--version"]])
+def test_help_imports_neither_duckdb_nor_numpy(words):
+    result = execute(sys.executable, "-X", "importtime", "-m", "stepscope", *words)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "typer" in imported and not {"duckdb", "numpy", "ray"} & imported

@@ -6,7 +6,7 @@ import os
 import shutil
 
 import pytest
-from export_support import query, report_without_files, tables_of, training, write_job
+from export_support import comparable, query, report_without_files, tables_of, training, write_job
 from support import ROOT, cli, kernel, op, step, write
 
 import stepscope
@@ -79,7 +79,7 @@ def test_a_step_keeps_the_work_that_it_launched_and_the_work_that_ran_in_it(run,
     assert sorted(row["kind"] for row in tables["host_events"]) == ["operator"] * 2 + ["runtime"] * 2 + ["step"]
     assert [row["allocated_bytes"] for row in tables["memory_events"]] == [1024]
     assert [row["value"] for row in tables["counters"]] == [1 / 11, 1 / 12]
-    assert again.report().ranks[0].steps == run.report().ranks[1].steps[1:2]
+    assert comparable(again.report().ranks[0].steps) == comparable(run.report().ranks[1].steps[1:2])
     assert [each.kind for each in again.report().warnings].count("partial_export") == 3
 
 

@@ -1,10 +1,9 @@
 """An export of some steps or ranks opens again with right figures, and says what it lacks."""
 
-import dataclasses
 import json
 
 import pytest
-from export_support import counter, query, tables_of, training
+from export_support import comparable, counter, query, tables_of, training
 from support import event, kernel, label, launch, op, shared, step, write
 
 import stepscope
@@ -26,7 +25,7 @@ def selection(path):
 
 
 def figures(rank, *numbers):
-    return [dataclasses.replace(each, file=0) for each in rank.steps if each.step in numbers]
+    return comparable(each for each in rank.steps if each.step in numbers)
 
 
 def lagging(steps, lag):

@@ -186,7 +186,8 @@ def test_what_is_healthy_small_or_unsure_is_no_finding(tmp_path, events, device,
 def test_an_idle_device_gains_only_what_the_host_waits_for(tmp_path):
     slow = tera(10, 100, 56_000, "float", SGEMM)
     findings, report = inefficiencies(tmp_path, slow, length=200_000)
-    assert findings == [] and "would return little" in report.checks[1].notes[0]
+    (check,) = (each for each in report.checks if each.kind == "inefficient_op")
+    assert findings == [] and "would return little" in check.notes[0]
     waiting = launch(99, 26_100, 30_000, "cudaStreamSynchronize")
     (finding,), _ = inefficiencies(tmp_path, [*slow, waiting], length=200_000)
     assert finding.cost_ms == 30

@@ -84,7 +84,8 @@ def test_a_transformer_has_its_real_paths_both_ways(tmp_path, reentrant, autocas
 
 def test_a_grouped_convolution_net_is_covered(tmp_path):
     blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, groups=4), nn.BatchNorm2d(32), nn.ReLU(True)) for _ in range(3)]
-    summary = train(tmp_path, nn.Sequential(*blocks), torch.randn(8, 32, 32, 32))
+    # Coverage is a share of time, so the steps must dwarf a stall of some milliseconds outside the model.
+    summary = train(tmp_path, nn.Sequential(*blocks), torch.randn(128, 32, 32, 32))
     assert summary.module_coverage["host"] > 0.95
     query = "SELECT DISTINCT module FROM host_events WHERE name = 'aten::convolution_backward' ORDER BY 1"
     assert sql(tmp_path, query) == [("0.0",), ("1.0",), ("2.0",)]

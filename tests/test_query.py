@@ -1,5 +1,7 @@
 import json
 import re
+import signal
+import threading
 
 import pytest
 from support import ROOT, cli, kernel, launch, op, step, write
@@ -94,3 +96,15 @@ def test_the_command_prints_strict_json_or_a_table_that_admits_what_it_hides(tmp
     assert json.loads(as_json.stdout) == [{"name": "[red]\x1b[2J", "x": None, "y": 1.5}]
     assert "warning: Repaired" in as_json.stderr
     assert table.stdout.count(r"[red]\x1b[2J") == 2 and "2 of 3 rows" in table.stdout and "[b]" in table.stdout
+
+
+def test_ctrl_c_ends_a_long_query(job):
+    run, before = stepscope.load(job), signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            run.sql("SELECT sum(hash(number)) FROM range(1000000000000) AS numbers(number)")
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, before)

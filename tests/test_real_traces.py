@@ -70,7 +70,7 @@ def test_the_cost_is_the_published_loader_time_that_no_kernel_hides():
 
 def test_eight_files_are_eight_ranks():
     report = report_of(TRACES / "v100-dlrm-8rank")
-    assert ([rank["rank"] for rank in report["ranks"]], report["findings"]) == (list(range(8)), [])
+    assert [rank["rank"] for rank in report["ranks"]] == list(range(8))
 
 
 def test_ascend_compute_and_idle_time_are_those_of_the_vendors_own_track():

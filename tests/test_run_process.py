@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import STEPSCOPE, cli
+from support import STEPSCOPE, cli, execute
 
 
 @pytest.fixture
@@ -85,3 +85,10 @@ def test_killing_the_command_kills_the_job(script):
 def test_a_signal_that_was_ignored_stays_ignored(script):
     job = script("import signal; print(signal.getsignal(signal.SIGHUP).name)")
     assert cli("run", job, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)).stdout == "SIG_IGN\n"
+
+
+@pytest.mark.parametrize("before", [[], ["--"]])
+def test_the_job_does_not_get_the_settings_that_a_report_gives_numpy(tmp_path, monkeypatch, before):
+    monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT", raising=False)
+    job = ["sh", "-c", "echo [$OPENBLAS_THREAD_TIMEOUT]"]
+    assert execute(sys.executable, "-m", "stepscope", *before, "run", "--", *job, cwd=tmp_path).stdout == "[]\n"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from jobs.loops import LOOPS
-from support import JOBS, cli, execute, kinds, manifests, report_of, sql
+from support import JOBS, cli, execute, kinds, manifests, needs_hidden_frames, report_of, sql
 
 TAGS = "SELECT step, input_shapes FROM host_events LEFT JOIN steps s ON step_id = s.id WHERE name = 'aten::neg'"
 
@@ -92,6 +92,7 @@ def train(steps):
 """
 
 
+@needs_hidden_frames
 def test_a_crash_inside_the_window_keeps_its_traceback_and_is_reported(tmp_path):
     (tmp_path / "train.py").write_text(LOOP + "train(12)\nmodel(torch.ones(3))")
 
@@ -146,7 +147,14 @@ def test_the_demo_puts_its_planted_fault_first(tmp_path):
     assert result.returncode == 0
     assert "1. The step waits for data" in "\n".join(result.stdout.splitlines()[:12])
     finding = report_of(tmp_path)["findings"][0]
-    assert "SlowCorpus.__getitem__" in finding["where"]
+    assert ("SlowCorpus.__getitem__" if sys.version_info >= (3, 11) else "__getitem__") in finding["where"]
     # A busy machine stretches the sleeps, so the upper bound of 20% is shown by `make demo`, not here.
     assert finding["cost_ms"] >= 80
     assert finding["cost_ms"] == pytest.approx(report_of(tmp_path)["step_time"]["phases_ms"]["data"])
+
+
+def test_stacks_are_recorded_through_the_hooks(tmp_path):
+    result = cli("run", "-o", tmp_path, "--steps", "2:4", "--stacks", JOBS / "marked_up.py", "body")
+    assert result.returncode == 0, result.stderr
+    query = "SELECT count(*) FROM host_events WHERE kind = 'python' AND name LIKE 'nn.Module: Linear%'"
+    assert sql(tmp_path, query) == [(2 * 3,)]

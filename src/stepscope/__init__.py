@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from stepscope._errors import StepscopeError
 from stepscope._version import __version__
-from stepscope.capture.backends.ascend import AscendBackend
+from stepscope.capture.active import step
 from stepscope.capture.backends.base import Backend, Range, Unavailable
-from stepscope.capture.backends.memory import MemoryBackend
-from stepscope.capture.backends.nsight import NsightBackend
-from stepscope.capture.backends.paddle import PaddleBackend
-from stepscope.capture.backends.torch import TorchBackend
 from stepscope.capture.marks import mark, start_mark
-from stepscope.capture.output import Artifact
-from stepscope.capture.profiler import Profiler, step
-from stepscope.capture.windows import Window
 
 if TYPE_CHECKING:
+    from stepscope._diff import diff
     from stepscope._run import Run, load
     from stepscope.analysis.flops.registry import register_flops
+    from stepscope.capture.backends.ascend import AscendBackend
+    from stepscope.capture.backends.memory import MemoryBackend
+    from stepscope.capture.backends.nsight import NsightBackend
+    from stepscope.capture.backends.paddle import PaddleBackend
+    from stepscope.capture.backends.torch import TorchBackend
+    from stepscope.capture.output import Artifact
+    from stepscope.capture.profiler import Profiler
+    from stepscope.capture.windows import Window
 
 __all__ = [
     "Artifact",
@@ -36,6 +39,7 @@ __all__ = [
     "Unavailable",
     "Window",
     "__version__",
+    "diff",
     "load",
     "mark",
     "register_flops",
@@ -43,12 +47,29 @@ __all__ = [
     "step",
 ]
 
+# Neither half loads the other. What compiled code may call is imported above, since an import would break its graph.
+_HOMES = {
+    "Artifact": "capture.output",
+    "AscendBackend": "capture.backends.ascend",
+    "MemoryBackend": "capture.backends.memory",
+    "NsightBackend": "capture.backends.nsight",
+    "PaddleBackend": "capture.backends.paddle",
+    "Profiler": "capture.profiler",
+    "Run": "_run",
+    "TorchBackend": "capture.backends.torch",
+    "Window": "capture.windows",
+    "diff": "_diff",
+    "load": "_run",
+    "register_flops": "analysis.flops.registry",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # The reading half needs DuckDB and NumPy, which a training process should not have to load.
-    homes = {"Run": "_run", "load": "_run", "register_flops": "analysis.flops.registry"}
-    if name in homes:
-        import importlib
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"stepscope.{_HOMES[name]}"), name)
+    return globals()[name]
 
-        return getattr(importlib.import_module(f"stepscope.{homes[name]}"), name)
-    raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

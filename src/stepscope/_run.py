@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepscope._errors import UsageError
 from stepscope._numbers import parse_ranks
 from stepscope.analysis.flops.options import PeakOption, check_flop_options
 from stepscope.analysis.job import analyse, with_log
-from stepscope.analysis.query import run_query
 from stepscope.analysis.tables import Grouping
-from stepscope.export.exporting import Export, export
-from stepscope.export.options import StepsOption, check_options
-from stepscope.report.report import Report, build_report
-from stepscope.report.rows import Rows
+from stepscope.executor.choice import choose_executor
+from stepscope.report.details import Source
+from stepscope.report.report import Report, build_report, with_source
 from stepscope.report.summary import Summary, build_summary, check_sort
 from stepscope.store.dataset import Dataset, Progress, open_dataset
 from stepscope.trace.notices import Notice
+
+if TYPE_CHECKING:  # a report should not wait for their imports
+    from stepscope.export.exporting import Export
+    from stepscope.export.options import StepsOption
+    from stepscope.report.rows import Rows
 
 
 class Run:
     """Traces that have been read, and the step logs beside them. Get one from `load`."""
 
-    def __init__(self, dataset: Dataset, progress: Progress) -> None:
+    def __init__(
+        self, dataset: Dataset, progress: Progress, paths: Sequence[Path] = (), attempt: int | None = None
+    ) -> None:
         self._dataset = dataset
         self._progress = progress
+        self._opened = paths, attempt
 
     def __repr__(self) -> str:
         return f"<stepscope.Run: {len(self._dataset.captures)} captures of {len(self.ranks)} ranks>"
@@ -35,9 +42,7 @@ class Run:
     @property
     def ranks(self) -> list[int]:
         """Those with a trace; if there is none, those that were monitored or have a dump."""
-        traced = {capture.rank for capture in self._dataset.captures}
-        monitored = {process.manifest.rank for process in self._dataset.processes}
-        return sorted(traced or monitored or {witness.rank for witness in self._dataset.stalls.loose})
+        return self._dataset.ranks
 
     def report(
         self, *, device: str | None = None, peak_tflops: PeakOption = None, model_flops: float | None = None
@@ -51,7 +56,8 @@ class Run:
         """
         options = check_flop_options(device, peak_tflops, model_flops)
         job = analyse(self._dataset, Grouping(), None, self._progress, options)
-        return build_report(with_log(job, self._progress))
+        job = with_log(job, self._progress, self._dataset.executor)
+        return with_source(build_report(job), Source(job, self._dataset, *self._opened))
 
     def summary(
         self,
@@ -98,24 +104,43 @@ class Run:
             python: Keep Python frames.
             force: Replace a file that is no earlier export. An input or a recording is never replaced.
         """
+        from stepscope.export.exporting import export
+        from stepscope.export.options import check_options
+
         options = check_options(out, format, ranks, steps, python, force)
         return export(self._dataset.with_traces(), options, self._progress)
 
     def sql(self, query: str, parameters: Sequence[Any] = ()) -> Rows:
         """Run DuckDB SQL over the tables of all captures. `parameters` fill the query's question marks."""
-
-        def warnings() -> list[Notice]:
-            return self.report().warnings
-
-        return Rows(*run_query(self._dataset.with_traces(), query, parameters, warnings))
+        return query_with_warnings(self, query, parameters)[0]
 
 
-def load(*paths: str | os.PathLike[str], attempt: int | None = None, progress: Progress | None = None) -> Run:
+def query_with_warnings(
+    run: Run, query: str, parameters: Sequence[Any] = ()
+) -> tuple[Rows, Callable[[], list[Notice]]]:
+    """The warnings take an analysis, which the query may have needed too. It is made at most once."""
+    from stepscope.analysis.query import run_query
+    from stepscope.report.rows import Rows
+
+    warnings = functools.cache(lambda: run.report().warnings)
+    return Rows(*run_query(run._dataset.with_traces(), query, parameters, warnings)), warnings
+
+
+def load(
+    *paths: str | os.PathLike[str],
+    attempt: int | None = None,
+    progress: Progress | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+) -> Run:
     """Read run folders, trace files, or folders of trace files, as one job.
 
     Args:
         attempt: Which launch to read from a run folder that holds several, from 1. The latest by default.
         progress: Called now and then with a label, the amount done, and the total.
+        jobs: How many processes work on the ranks, now and for the Run's methods. By default this one does, or a
+            pool if that pays. With `ray`, the most tasks at once.
+        ray: The address of a running Ray cluster to work on, or ``"auto"``. Its nodes must see the paths and the cache.
 
     Raises:
         StepscopeError: If nothing can be read.
@@ -123,4 +148,5 @@ def load(*paths: str | os.PathLike[str], attempt: int | None = None, progress: P
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError("load takes one or more paths, as in load('runs/a') or load(*files)")
     told = progress or (lambda label, done, total: None)
-    return Run(open_dataset([Path(os.path.expanduser(path)) for path in paths], attempt, told), told)
+    expanded = [Path(os.path.expanduser(path)) for path in paths]
+    return Run(open_dataset(expanded, attempt, told, choose_executor(jobs, ray)), told, expanded, attempt)

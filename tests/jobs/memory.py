@@ -1,6 +1,7 @@
 """Trains one small model in many ways, each into its own run folder, and prints the tensors' real sizes."""
 
 import collections
+import gc
 import json
 import queue
 import sys
@@ -36,6 +37,7 @@ def drain(waiting):
 
 
 def train(case, folder):
+    gc.collect()  # an earlier case's tensors would be counted
     model = build()
     optimizer = torch.optim.AdamW(model.parameters())
     kept = collections.deque(maxlen=8 if case == "bounded" else None)

@@ -7,7 +7,6 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 LEAK_BYTES = 200_000
 
@@ -23,6 +22,8 @@ def train(kind, rank, rendezvous):
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     del layer
     if kind == "fsdp":
+        from torch.distributed.fsdp import fully_shard  # since torch 2.6
+
         for module in (*model.layers, model):
             fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +9,7 @@ import typer
 
 from stepscope._errors import InputError, UsageError
 from stepscope.cli.console import progress_bar, say, say_warnings
+from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import printable
 from stepscope.trace.notices import counted
 
@@ -22,7 +22,6 @@ _EXPORT_HELP = "text: reports and summaries. db: a database of the events. Repea
 
 def analyse(
     root: Annotated[Path, typer.Argument(metavar="DIR", help="A tree of run folders, traces or Ascend captures.")],
-    jobs: Annotated[int | None, typer.Option(min=1, help="Processes.", show_default="half the cores")] = None,
     export_type: Annotated[
         list[str] | None, typer.Option(metavar="text|db", help=_EXPORT_HELP, show_default="text")
     ] = None,
@@ -30,11 +29,14 @@ def analyse(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="For the results.", show_default="stepscope-analysis/DIR"),
     ] = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
 ) -> None:
     """Process every capture in a tree, in parallel. Raw Ascend data goes to torch_npu first."""
     from stepscope.batch.jobs import find_jobs
     from stepscope.batch.work import process
-    from stepscope.readers.ascend.folders import find_captures
+    from stepscope.executor.choice import choose_executor
+    from stepscope.readers.ascend.folders import capture_folder, find_captures
     from stepscope.trace.sql import cores
 
     exports = frozenset(export_type or ["text"])
@@ -42,10 +44,11 @@ def analyse(
         raise UsageError(f"--export-type must be text or db, not {unknown!r}")
     if not root.is_dir():
         raise InputError(f"{root}: {'not a folder; try stepscope report' if root.exists() else 'no such folder'}")
-    out, workers = out or _default_output(root), jobs or max(1, cores() // 2)
+    out, executor = out or _default_output(root), choose_executor(jobs, ray)
 
-    failures = _hand_over(find_captures(root), exports, workers)
     captures = find_captures(root)
+    failures = _hand_over(captures, exports, jobs or max(1, cores() // 2))
+    captures = [capture_folder(each.path) or each if each.raw else each for each in captures]
     found, unreadable = find_jobs(root, {capture.path for capture in captures}, out)
     raw = {capture.path for capture in captures if capture.raw and not capture.exports}  # reported above
     found = [
@@ -56,7 +59,7 @@ def analyse(
     say_warnings(unreadable)
     written = 0
     with progress_bar() as progress:
-        outcomes = list(process(found, root, out, exports, workers, progress or (lambda *_: None))) if found else []
+        outcomes = list(process(found, root, out, exports, executor, progress or (lambda *_: None))) if found else []
     for outcome in outcomes:
         if outcome.failed:
             say(outcome.line)
@@ -77,6 +80,8 @@ def _default_output(root: Path) -> Path:
 
 def _hand_over(captures: list[CaptureFolder], exports: frozenset[str], workers: int) -> int:
     """Return how many failed."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from stepscope.batch import raw_ascend
 
     due = [capture for capture in captures if capture.raw and not exports <= capture.exports]

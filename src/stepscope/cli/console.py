@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from stepscope._errors import UsageError
 from stepscope.report.text import PIPED_WIDTH, as_string, print_parts, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from stepscope.report.diff import Diff
     from stepscope.report.report import Report
     from stepscope.trace.notices import Notice
 
@@ -25,6 +27,7 @@ Paths = Annotated[
     list[Path], typer.Argument(metavar="PATH...", help="Run folders, trace files, or folders of trace files.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON, with every row, and times in ms.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page that opens offline.")]
 Unit = Annotated[str, typer.Option(metavar="s|ms|us|ns", help="The unit of times in the terminal.")]
 Attempt = Annotated[
     int | None,
@@ -44,6 +47,30 @@ _OF_MEANS = frozenset(
 
 def say(message: str) -> None:
     print(f"stepscope: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def check_html(out: Path | None) -> None:
+    """Refuse now, before the long work."""
+    if out is not None:
+        from stepscope.report.html.saving import check_target
+
+        check_target(out)
+
+
+@contextlib.contextmanager
+def writing_html(result: Report | Diff, out: Path | None) -> Iterator[None]:
+    """Write the page first, as a closed pipe ends the printing. Say how that went last, where it is seen."""
+    failure = None
+    try:
+        if out is not None:
+            result.to_html(out)
+    except UsageError as error:
+        failure = error
+    yield
+    if failure is not None:
+        raise failure
+    if out is not None:
+        say(f"wrote {out}")
 
 
 def say_warnings(notices: Sequence[Notice]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stepscope.cli.console import Attempt, Paths, progress_bar, say, say_warnings
+from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.export.options import check_options
 from stepscope.trace.notices import counted, numbered
 
@@ -25,6 +26,8 @@ def export(
     python: Annotated[bool, typer.Option(help="Keep Python frames, often most of a trace.")] = True,
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is no earlier export.")] = False,
     attempt: Attempt = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
 ) -> None:
     """Write traces for Perfetto, a spreadsheet or SQL."""
     from rich.filesize import decimal
@@ -33,7 +36,7 @@ def export(
 
     check_options(out, format, ranks, steps, python)
     with progress_bar() as progress:
-        run = load(*paths, attempt=attempt, progress=progress)
+        run = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray)
         written = run.export(out, format=format, ranks=ranks, steps=steps, python=python, force=force)
     # That kind only repeats the command line.
     say_warnings([notice for notice in written.warnings if notice.kind != "partial_export"])

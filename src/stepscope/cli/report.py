@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import sys
 
-from stepscope.cli.console import Attempt, Json, Paths, Unit, progress_bar, show_report
+from stepscope.cli.console import Attempt, Html, Json, Paths, Unit, check_html, progress_bar, show_report, writing_html
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
+from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
 
 
 def report(
     paths: Paths,
     as_json: Json = False,
+    html: Html = None,
     unit: Unit = "ms",
     attempt: Attempt = None,
     device: Device = None,
     peak_tflops: PeakTflops = None,
     model_flops: ModelFlops = None,
     formulas: Formulas = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
 ) -> None:
     """Say why the step is slow, then show the figures behind that."""
     from stepscope._run import load
 
     check_unit(unit)
+    check_html(html)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
-        result = load(*paths, attempt=attempt, progress=progress).report(**options)
-    if as_json:
-        print(result.to_json())
-    else:
-        show_report(result, unit, sys.stdout)
+        result = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray).report(**options)
+    with writing_html(result, html):
+        if as_json:
+            print(result.to_json())
+        else:
+            show_report(result, unit, sys.stdout)

@@ -10,7 +10,7 @@ import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -29,10 +29,15 @@ from stepscope.runfolder.attempts import main_attempt
 from stepscope.runfolder.manifest import SAVED
 from stepscope.runfolder.writing import NSYS_PREFIX
 
+if TYPE_CHECKING:
+    from stepscope.report.report import Report
+
 _MOST_LISTED = 8
+_PAGE = "report.html"
 
 Output = Annotated[
-    Path | None, typer.Option("-o", "--output", help="The run folder.", show_default="stepscope-runs/<time>")
+    Path | None,
+    typer.Option("--output", "-o", metavar="DIR", help="The run folder.", show_default="stepscope-runs/<time>"),
 ]
 
 
@@ -46,8 +51,9 @@ def run(
         str | None,
         typer.Option(
             metavar="START:STOP",
-            help="Steps to record, from 0, without STOP. 10: goes on to the end, 10:13/100 repeats every 100 steps, "
-            "10:13/100x5 five times, and none waits for a trigger. Join several by commas.",
+            help="Steps to record, counted from 0. 10:13 is steps 10, 11 and 12; 10: goes on to the end; 10:13/100 "
+            "repeats every 100 steps, and 10:13/100x5 does so five times. Join several by commas. "
+            "With none, only a trigger records.",
             show_default=DEFAULT_STEPS,
         ),
     ] = None,
@@ -165,6 +171,7 @@ def _report(folder: Path, settings: Settings, ending: Ending, stream: TextIO, ns
         else:
             print(file=stream)
             show_report(report, "ms", stream)
+            _write_page(report, folder)
             which = "" if number == main_attempt(attempts) else f" --attempt {number}"
             say(f"saved. Next: stepscope summary {shlex.quote(str(folder))}{which}")
     elif not others and not any(record.steps for _, record in saved):
@@ -187,3 +194,13 @@ def _report_on_log(folder: Path, attempt: int, stream: TextIO) -> None:
         report = load(folder, attempt=attempt, progress=progress).report()
     print(file=stream)
     show_report(replace(report, warnings=[each for each in report.warnings if each.kind != "no_traces"]), "ms", stream)
+    _write_page(report, folder)
+
+
+def _write_page(report: Report, folder: Path) -> None:
+    from stepscope.report.html.saving import save_beside
+
+    try:
+        say(f"wrote {save_beside(report.to_html(), folder / _PAGE)}")
+    except Exception as error:  # what is still to be said of the run matters more
+        say(str(error) if isinstance(error, StepscopeError) else f"could not write the HTML report: {error!r}")

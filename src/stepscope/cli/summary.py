@@ -10,6 +10,7 @@ import typer
 from stepscope._numbers import parse_ranks
 from stepscope.cli.console import Attempt, Json, Paths, Unit, progress_bar, show, width_of
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
+from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
 
 _SORT_HELP = (
@@ -33,8 +34,10 @@ def summary(
     peak_tflops: PeakTflops = None,
     model_flops: ModelFlops = None,
     formulas: Formulas = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
 ) -> None:
-    """Show the operator and kernel tables."""
+    """Show tables of operators, kernels, modules, collectives and memory."""
     from stepscope._run import load
     from stepscope.report.summary import check_sort
     from stepscope.report.summary_view import render_summary
@@ -44,7 +47,7 @@ def summary(
     chosen = parse_ranks(ranks)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
-        result = load(*paths, attempt=attempt, progress=progress).summary(
+        result = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray).summary(
             sort=sort, by_shape=by_shape, by_thread=by_thread, children=children, ranks=chosen, **options
         )
     if as_json:

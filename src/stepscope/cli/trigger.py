@@ -37,7 +37,9 @@ def trigger(
     memory: Memory = None,
     option: BackendOptions = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the captures are saved.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the ranks to answer.")] = 30,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for the ranks to answer.")
+    ] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print each rank's answer as JSON.")] = False,
 ) -> None:
     """Ask a running job for a capture, of the same steps on every rank. Exits with 1 unless all take part."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
@@ -24,7 +25,8 @@ def job_flops(ranks: Sequence[Flops | None]) -> Flops | None:
     for each in known:
         uncounted.update(each.uncounted_ms)
     losses = [each.lost for each in known if each.lost]
-    notes = list(dict.fromkeys(note for each in known for note in each.notes))
+    # Of notes that differ only in a figure, the first rank's stands for all.
+    notes = list({re.sub(r"\d+%", "", note): note for each in reversed(known) for note in each.notes}.values())
     if len(known) < len(ranks):
         notes.append(f"These figures are of the {len(known):,} of {len(ranks):,} ranks whose FLOPs could be counted.")
     job = Flops(

@@ -18,7 +18,7 @@ from stepscope.trace.notices import Notice, counted
 
 _BAR_WIDTH = 30
 _LEAST_NAME_WIDTH = 24
-_LABELS = {
+LABELS = {
     "mfu": "the model's FLOPs (MFU)",
     "matrix_below_peak": "matrix work below peak",
     "uncounted_matrix": "matrix work not counted",
@@ -51,7 +51,7 @@ def flops_headline(flops: Flops | None, ranks: Sequence[Flops | None]) -> list[R
         shares = sorted(each.mfu for each in ranks if each and each.mfu is not None)
         spread = f", from {percent(shares[0])} to {percent(shares[-1])}" if len(set(shares)) > 1 else ""
         details.append(f"mean of the ranks{spread}")
-    details.append("nothing counted" if flops.coverage is None else f"coverage {_coverage(flops.coverage)}")
+    details.append("nothing counted" if flops.coverage is None else f"coverage {coverage_text(flops.coverage)}")
     headline = ", ".join(lead) or "MFU unknown"
     return [Text.assemble((headline[0].upper() + headline[1:], "bold"), plain(f"  ({'; '.join(details)})"))]
 
@@ -67,7 +67,7 @@ def flops_section(flops: Flops | None, warnings: list[Notice], blocks: bool) -> 
         for name, share in {"mfu": flops.mfu, **flops.lost}.items():
             if share:
                 bar = Text(("█" if blocks else "#") * round(_BAR_WIDTH * share), "green" if name == "mfu" else "white")
-                bars.add_row(_LABELS.get(name, name), percent(share), bar)
+                bars.add_row(LABELS.get(name, name), percent(share), bar)
         parts += [Text(), Text("Where the peak goes", "bold"), Unshrunk(Padding(bars, (0, 0, 0, 3), expand=False))]
     if flops.by_dtype and flops.tflops_per_s is not None:
         table = grid("dtype", "TFLOP a step", "TFLOP/s", "peak", "HFU", "MFU")
@@ -136,6 +136,6 @@ def _count(flops: float) -> str:
     return f"{_figure(flops / size)} {prefix}FLOP"
 
 
-def _coverage(share: float) -> str:
+def coverage_text(share: float) -> str:
     """Never rounded up to all."""
     return "100%" if share == 1 else percent(min(share, 0.999))

@@ -10,7 +10,7 @@ from stepscope.report.text import UNKNOWN, grid, plain
 from stepscope.trace.notices import counted, number_ranges, numbered
 
 _MOST_ROWS, _MOST_FRAMES = 12, 8
-_STATES = {"absent": "did not arrive", "holds_gil": "holds the GIL"}
+STATES = {"absent": "did not arrive", "holds_gil": "holds the GIL"}
 
 
 def hang_section(hangs: list[Hang]) -> list[RenderableType]:
@@ -22,7 +22,7 @@ def hang_section(hangs: list[Hang]) -> list[RenderableType]:
         has_lines = any(standing.where for standing in hang.standings)
         table = grid("ranks", "state", "first unfinished call", *["line"] * has_lines, text_columns=4)
         for standing in hang.standings[:_MOST_ROWS]:
-            state = _STATES.get(standing.state, standing.state.replace("_", " "))
+            state = STATES.get(standing.state, standing.state.replace("_", " "))
             cells = [number_ranges(standing.ranks), state, standing.call or UNKNOWN]
             cells += [(standing.where or UNKNOWN).rpartition("/")[2]] * has_lines
             table.add_row(*(plain(cell, "red" if standing.ranks[0] in hang.culprits else "") for cell in cells))

@@ -8,7 +8,7 @@ from typing import Any
 from stepscope.analysis.memory.figures import Holder, Memory
 from stepscope.analysis.ranks import RankFigures
 
-TOP_HOLDERS = 5
+_TOP_HOLDERS = 5
 
 
 def memory_report(figures: RankFigures) -> list[Memory] | None:
@@ -31,4 +31,4 @@ def memory_records(ranks: list[RankFigures]) -> list[dict[str, Any]]:
 
 
 def _top(holders: list[Holder]) -> list[Holder]:
-    return [holder for place, holder in enumerate(holders) if place < TOP_HOLDERS or holder.name is None]
+    return [holder for place, holder in enumerate(holders) if place < _TOP_HOLDERS or holder.name is None]

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 _MOST_ROWS = 8
-_LEAST_HOST_BYTES = 1 << 20
-_HOLDERS = {
+LEAST_HOST_BYTES = 1 << 20
+HOLDERS = {
     "modules": ("module", "record with stepscope run --memory, or give the Profiler its model"),
     "operators": ("operator", "record with --memory, or a snapshot with native_stacks"),
     "sources": ("source line", "record with --memory --stacks, or --backend memory"),
 }
-_BASES = {
+BASES = {
     "tensors": "This counts torch's tensors, not the whole process.",
     "recording": "The trace gives no totals, so this leaves out all that was allocated before it began.",
 }
@@ -56,13 +56,13 @@ def memory_section(report: Report, width: int) -> list[RenderableType]:
     # The host of a job on a device holds a few scalars.
     on_device = {rank.rank for rank in report.ranks if rank.device != "cpu"}
     records = [
-        e for e in records if e["device"] != "cpu" or e["rank"] not in on_device or _level(e) >= _LEAST_HOST_BYTES
+        e for e in records if e["device"] != "cpu" or e["rank"] not in on_device or _level(e) >= LEAST_HOST_BYTES
     ]
     if not records:
         return []
     ordered = _by_weight(records)
     parts = _overview(ordered, _MOST_ROWS) + _categories(ordered[0], several=len(ordered) > 1)
-    for key, (noun, _) in _HOLDERS.items():
+    for key, (noun, _) in HOLDERS.items():
         for holder in (each for each in ordered[0][key][:1] if each["name"] is not None):
             line = Text(f"Largest {noun}: {sized(holder['bytes'])}, ")
             parts.append(line + shortened(holder["name"], max(width - len(line), 24)))
@@ -78,7 +78,7 @@ def memory_tables(records: list[Record], limit: int, width: int) -> list[Rendera
     detailed = ordered[: 2 if limit else None]
     for record in detailed:
         parts += _categories(record, several=len(ordered) > 1)
-        for key, (noun, remedy) in _HOLDERS.items():
+        for key, (noun, remedy) in HOLDERS.items():
             parts += _holders(record[key], noun, remedy, limit, width)
         parts += _steps(record["steps"], limit)
     if len(detailed) < len(ordered):
@@ -152,7 +152,7 @@ def _categories(record: Record, *, several: bool) -> list[RenderableType]:
     for each in record["categories"]:
         sizes = (sized(each["bytes"]), percent(each["bytes"] / level), *[sized(each["most_bytes"])] * at_peak)
         table.add_row(each["name"] + " (inferred)" * each["inferred"], *sizes)
-    remarks = [_BASES[record["basis"]]] if record["basis"] in _BASES else []
+    remarks = [BASES[record["basis"]]] if record["basis"] in BASES else []
     if not at_peak:
         remarks.append("It has no history, so the peak is unknown; record with stepscope run --backend memory.")
     names = {each["name"] for each in record["categories"]}

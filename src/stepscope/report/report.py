@@ -1,11 +1,12 @@
-"""The Report value. The terminal and JSON both render it, and neither computes anything more."""
+"""The Report value. The terminal, JSON and HTML all render it, and none computes anything more."""
 
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from statistics import fmean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepscope.analysis.flops.rating import Flops
 from stepscope.analysis.hangs.figures import Hang
@@ -16,13 +17,19 @@ from stepscope.analysis.steps import mean_of, mean_parts
 from stepscope.analysis.tables import Grouping
 from stepscope.diagnosis import diagnose
 from stepscope.diagnosis.finding import Check, Finding
+from stepscope.report.collectives import AcrossRanks, across_ranks
+from stepscope.report.gaps import IdleReport, LaunchReport, PathReport, gap_reports
 from stepscope.report.memory import memory_report
 from stepscope.report.modules import top_modules
 from stepscope.report.steplog import StepLogReport, step_log_report
 from stepscope.report.summary import SCHEMA, Record, build_summary
 from stepscope.trace.notices import Notice
 
-TOP_ROWS = 5
+if TYPE_CHECKING:
+    from stepscope.report.details import Source
+
+_TOP_ROWS = 5
+_SOURCE = "_source"
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class StepReport:
     phases_ms: dict[str, float]
     breakdown_ms: dict[str, float]
     device_work_ms: float | None
+    idle_ms: dict[str, float] | None = None
+    """The device's idle time, by cause."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,8 @@ class DeviceTimeReport:
     busy_ms: float
     idle_ms: float | None
     compute_ms: float
-    comm_ms: float
-    exposed_comm_ms: float
+    comm_ms: float | None
+    exposed_comm_ms: float | None
     exposed_copy_ms: float | None
 
 
@@ -78,6 +87,10 @@ class RankReport:
     memory: list[Memory] | None = None
     flops_unavailable: str | None = None
     """Why `flops` is null."""
+    idle: IdleReport | None = None
+    launches: LaunchReport | None = None
+    critical_path: PathReport | None = None
+    """These three are null without a device, and where the trace is not whole."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,6 +117,7 @@ class Report:
     """Stalls too, oldest first."""
     step_log: StepLogReport | None = None
     """Every step of the run. All other figures are of the traces."""
+    across_ranks: AcrossRanks | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": self.schema, **asdict(self)}
@@ -117,8 +131,29 @@ class Report:
 
         return as_string(render_report(self, unit, PIPED_WIDTH))
 
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no server and makes no request. With `path`, it is written there too."""
+        from stepscope.report.html.report_page import report_page
+        from stepscope.report.html.saving import saved
+
+        return saved(report_page(self, vars(self).get(_SOURCE)), path)
+
+    def _repr_html_(self) -> str:
+        from stepscope.report.html.rendering import framed
+
+        return framed(self.to_html())
+
     def __repr__(self) -> str:
         return self.to_text()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != _SOURCE}
+
+
+def with_source(report: Report, source: Source) -> Report:
+    """Let its page draw on the run. That is no field, so it is not compared, copied, pickled or in the JSON."""
+    vars(report)[_SOURCE] = source
+    return report
 
 
 def build_report(job: Job) -> Report:
@@ -134,18 +169,20 @@ def build_report(job: Job) -> Report:
         checks=checks,
         warnings=job.notices,
         ranks=[_rank(figures) for figures in job.ranks],
-        top_operators=summary.operators[:TOP_ROWS],
-        top_kernels=summary.kernels[:TOP_ROWS],
-        top_modules=top_modules(summary.modules, TOP_ROWS),
+        top_operators=summary.operators[:_TOP_ROWS],
+        top_kernels=summary.kernels[:_TOP_ROWS],
+        top_modules=top_modules(summary.modules, _TOP_ROWS),
         module_coverage=summary.module_coverage,
         flops=summary.flops,
-        top_roofline=summary.roofline[:TOP_ROWS],
+        top_roofline=summary.roofline[:_TOP_ROWS],
+        across_ranks=across_ranks(job),
         hangs=job.hangs or [],
         step_log=step_log_report(job.log),
     )
 
 
 def _rank(figures: RankFigures) -> RankReport:
+    idle, launches, critical_path = gap_reports(figures)
     return RankReport(
         rank=figures.rank,
         host=figures.host,
@@ -161,6 +198,7 @@ def _rank(figures: RankFigures) -> RankReport:
                 phases_ms=_in_ms(step.breakdown.phases),
                 breakdown_ms=_in_ms(step.breakdown.parts),
                 device_work_ms=_ms(step.device_work_ns),
+                idle_ms=_in_ms({cause: step.gaps.idle_ns(cause) for cause in step.gaps.idle}) if step.gaps else None,
             )
             for step in figures.steps
         ],
@@ -170,6 +208,9 @@ def _rank(figures: RankFigures) -> RankReport:
         profiler_time_ms=_ms(figures.profiler_time_ns),
         memory=memory_report(figures),
         flops_unavailable=figures.flops_unavailable,
+        idle=idle,
+        launches=launches,
+        critical_path=critical_path,
     )
 
 
@@ -202,8 +243,8 @@ def _device_time(figures: RankFigures) -> DeviceTimeReport | None:
         busy_ms=time.busy_ns / 1e6,
         idle_ms=(time.span_ns - time.busy_ns) / 1e6 if idle_known else None,
         compute_ms=time.compute_ns / 1e6,
-        comm_ms=time.comm_ns / 1e6,
-        exposed_comm_ms=time.exposed_comm_ns / 1e6,
+        comm_ms=None if "lost_collectives" in kinds else time.comm_ns / 1e6,
+        exposed_comm_ms=None if "lost_collectives" in kinds else time.exposed_comm_ns / 1e6,
         exposed_copy_ms=None if "kernels_only" in kinds else time.exposed_copy_ns / 1e6,
     )
 

@@ -11,14 +11,27 @@ from rich.text import Text
 
 from stepscope.diagnosis import hang
 from stepscope.diagnosis.finding import Finding
+from stepscope.report import glance
+from stepscope.report.collectives_view import across_section
 from stepscope.report.flops_view import flops_headline, flops_notes, flops_section, roofline_table
+from stepscope.report.gaps_view import gap_sections
 from stepscope.report.hang_view import hang_section
-from stepscope.report.memory_view import memory_gain, memory_section, worth_showing
+from stepscope.report.memory_view import memory_gain, memory_section
 from stepscope.report.modules_view import top_module_table
 from stepscope.report.report import RankReport, Report
 from stepscope.report.steplog_view import log_headline, log_section, phases_title
 from stepscope.report.summary_view import record_table
-from stepscope.report.text import Unshrunk, check_unit, grid, number, percent, plain, warning_lines
+from stepscope.report.text import (
+    Unshrunk,
+    check_unit,
+    grid,
+    label_of,
+    number,
+    percent,
+    plain,
+    share_grid,
+    warning_lines,
+)
 from stepscope.trace.notices import counted, number_ranges, numbered
 from stepscope.trace.schema import PHASES
 
@@ -31,14 +44,13 @@ _COLOURS = {
     "optimizer": "magenta",
     "compute": "green",
 }
-_LABELS = {"exposed_comm": "exposed communication", "exposed_copy": "exposed copies"}
-_LABELS |= {f"idle_{phase}": f"idle, host in {phase}" for phase in PHASES}
 
 
 def render_report(report: Report, unit: str, width: int, *, blocks: bool = True) -> list[RenderableType]:
     """`blocks` is whether the terminal can show block characters."""
     check_unit(unit)
     parts: list[RenderableType] = [_headline(report, unit)]
+    parts += _without_recording(report, unit)
     parts += flops_headline(report.flops, [rank.flops for rank in report.ranks])
     parts += _verdict(report, unit)
     parts += hang_section(report.hangs)
@@ -49,12 +61,14 @@ def render_report(report: Report, unit: str, width: int, *, blocks: bool = True)
     elif report.step_log is not None and not report.ranks:
         parts += _bars(phases_title(report.step_log.step_time), report.step_log.step_time.phases_ms, unit, blocks)
     parts += flops_section(report.flops, report.warnings, blocks)
-    if report.flops is None and report.top_operators + report.top_kernels:
+    if report.flops is None and glance.has_events(report):
         parts += flops_notes([rank.flops_unavailable for rank in report.ranks[:1]], report.warnings, alone=True)
     parts += warning_lines(report.warnings)
     parts += log_section(report.step_log, unit, min(width, 100), blocks=blocks, whole=not report.ranks)
     parts += _steps(report.ranks[0], unit) if len(report.ranks) == 1 else _ranks(report.ranks, unit)
+    parts += across_section(report.across_ranks, unit)
     parts += _device_time(report.ranks, unit)
+    parts += gap_sections(report.ranks, unit, min(width, 100))
     parts += memory_section(report, min(width, 100))
 
     side = "device" if report.top_kernels else "host"
@@ -66,43 +80,52 @@ def render_report(report: Report, unit: str, width: int, *, blocks: bool = True)
         parts += record_table(f"{title} ({unit}, whole trace)", rows, side, measures, unit, 0, min(width, 100))
     parts += roofline_table(f"Top of the roofline ({unit}, whole trace)", report.top_roofline, unit, 0, min(width, 100))
     parts += top_module_table(report.top_modules, report.module_coverage, unit, min(width, 100))
-    own_times = [rank.profiler_time_ms for rank in report.ranks if rank.profiler_time_ms is not None]
-    if own_times:
-        line = f"The profiler paused the job for {number(max(own_times), unit)} {unit}, outside these steps."
+    if (paused := glance.longest_pause_ms(report)) is not None:
+        line = f"The profiler paused the job for {number(paused, unit)} {unit}, outside these steps."
         parts += [Text(), Text(line, "dim")]
     return parts
 
 
 def _headline(report: Report, unit: str) -> Text:
-    devices = ", ".join(sorted({rank.device for rank in report.ranks if rank.device})[:3])
-    scope = numbered("rank", [rank.rank for rank in report.ranks]) + (f" on {devices}" if devices else "")
+    scope = numbered("rank", [rank.rank for rank in report.ranks]) + glance.on_devices(report)
     if not report.ranks and report.step_log is not None:
         return log_headline(report.step_log, unit)
     if not report.ranks:
         return Text("Step time unknown", "bold")
     if report.step_time is None:
         return Text.assemble(("Step time unknown", "bold"), plain(f"  ({scope})"))
-    steps = numbered("step", [step.step for rank in report.ranks for step in rank.steps if step.complete])
+    steps = glance.complete_steps(report)
     headline = f"Step time {number(report.step_time.mean_ms, unit)} {unit}"
     if report.step_time.device_paced_ms is not None:
         headline += f" on the host, {number(report.step_time.device_paced_ms, unit)} {unit} on the device"
-    if any(warning.kind == "uneven_steps" for warning in report.warnings):
+    if glance.has_uneven_steps(report):
         steps += f", whose median is {number(report.step_time.median_ms, unit)} {unit}"
     return Text.assemble((headline, "bold"), plain(f"  (mean of {steps}; {scope})"))
+
+
+def _without_recording(report: Report, unit: str) -> list[RenderableType]:
+    """Findings from the step log quote its step, so say here why that is another."""
+    if (logged := glance.unrecorded_time(report)) is None or report.step_time is None:
+        return []
+    time = f"{number(logged.mean_ms, unit)} {unit}"
+    return [Text(f"Outside the recording {time}  (mean of {counted(logged.count, 'step')} in the step log)")]
 
 
 def _verdict(report: Report, unit: str) -> list[RenderableType]:
     parts: list[RenderableType] = []
     for position, finding in enumerate(report.findings, 1):
         parts += [Text(), *_finding(position, finding, report, unit)]
-    checks = [check for check in report.checks if worth_showing(check, report)]
-    checked = [check.subject for check in checks if check.unavailable is None]
+    unchecked = glance.subjects(glance.shown_checks(report))
+    checked = unchecked.pop(None, "")
     if not report.findings:
         parts.append(Text())
         if checked:
-            parts.append(Text.assemble(("No finding.", "bold"), f" Checked: {', '.join(checked)}."))
-    parts += [plain(f"Not checked: {c.subject}, as {c.unavailable}.") for c in checks if c.unavailable]
-    return parts + [plain(note) for check in report.checks for note in check.notes]
+            parts.append(Text.assemble(("No finding.", "bold"), f" Checked: {checked}."))
+    for note in (note for check in report.checks for note in check.notes):
+        parts += [Text(), Text.assemble(("Note: ", "bold"), plain(note))]
+    if unchecked and (report.findings or any(check.notes for check in report.checks)):
+        parts.append(Text())
+    return parts + [plain(f"Not checked: {names}, as {reason}.") for reason, names in unchecked.items()]
 
 
 def _finding(position: int, finding: Finding, report: Report, unit: str) -> list[RenderableType]:
@@ -110,14 +133,13 @@ def _finding(position: int, finding: Finding, report: Report, unit: str) -> list
     gain += f" ({finding.cost_share:.0%})"
     if finding.cost_bytes is not None:
         gain = memory_gain(finding)
-    stands_still = finding.kind in (hang.KIND, hang.STALL)
+    stands_still = finding.kind in hang.KINDS
     if stands_still:
         gain = ""
     details = Table.grid(padding=(0, 2))
     details.add_column(style="dim")
     details.add_column(overflow="fold")
-    several = len(report.ranks) > 1 or (report.step_log is not None and len(report.step_log.ranks) > 1)
-    if finding.ranks and (several or stands_still):
+    if finding.ranks and (glance.most_ranks(report) > 1 or stands_still):
         details.add_row("Ranks", number_ranges(finding.ranks))
     for label, text in (("Where", finding.where), ("Why", finding.evidence), ("Fix", finding.advice)):
         details.add_row(label, plain(text))
@@ -129,14 +151,12 @@ def _bars(title: str, parts: dict[str, float], unit: str, blocks: bool) -> list[
     total = sum(parts.values())
     if not total:
         return []
-    table = Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "right", "left"):
-        table.add_column(justify=justify, no_wrap=True)
+    table = share_grid()
     for name, ms in parts.items():
         if ms:
             bar = ("█" if blocks else "#") * round(_BAR_WIDTH * ms / total)
             colour = _COLOURS.get(name.removeprefix("idle_"), "red" if name.startswith("exposed") else "white")
-            table.add_row(_LABELS.get(name, name), f"{number(ms, unit)} {unit}", percent(ms / total), Text(bar, colour))
+            table.add_row(label_of(name), f"{number(ms, unit)} {unit}", percent(ms / total), Text(bar, colour))
     return [Text(), Text(title, "bold"), Unshrunk(Padding(table, (0, 0, 0, 3), expand=False))]
 
 

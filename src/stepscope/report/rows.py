@@ -14,7 +14,7 @@ from rich.text import Text
 from stepscope.report.text import PIPED_WIDTH, Unshrunk, as_string, grid, plain, printable, shortened
 from stepscope.trace.notices import counted
 
-DEFAULT_LIMIT = 40
+_DEFAULT_LIMIT = 40
 
 
 class Rows(list[tuple[Any, ...]]):
@@ -25,7 +25,7 @@ class Rows(list[tuple[Any, ...]]):
         self.columns = list(columns)
 
     def __str__(self) -> str:
-        return as_string(render_rows(self, DEFAULT_LIMIT, PIPED_WIDTH))
+        return as_string(render_rows(self, _DEFAULT_LIMIT, PIPED_WIDTH))
 
     def to_dicts(self) -> list[dict[str, Any]]:
         """A name that is repeated gets a number, as in ``name_2``."""

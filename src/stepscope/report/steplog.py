@@ -18,6 +18,9 @@ from stepscope.runfolder.manifest import SAVED
 from stepscope.runfolder.steplog import PHASES
 from stepscope.trace.notices import counted, numbered
 
+ALL_DISTURBED = "Every step was the first, or in or near a window, so the job may be faster than this."
+LEAST_SAMPLES = 10
+"""For a place to be shown."""
 _TOP_ROWS = 10
 
 
@@ -107,7 +110,7 @@ def step_log_report(log: JobLog | None) -> StepLogReport | None:
         last_step=max(rank.last_step for rank in log.ranks),
         step_time=logged_time(stretches),
         marks_ms={name: marks[name] for name in sorted(marks, key=lambda name: -marks[name])[:_TOP_ROWS]},
-        places=_places(stretches),
+        places=sampled_places(stretches)[:_TOP_ROWS],
         series=_series(log.series),
         captures=_captures(log.ranks),
         ranks=[_rank(rank) for rank in log.ranks],
@@ -151,13 +154,13 @@ def _mean_of(parts: list[dict[str, float]]) -> dict[str, float]:
     return means
 
 
-def _places(ranks: list[Stretch]) -> list[LoggedPlace]:
+def sampled_places(ranks: list[Stretch]) -> list[LoggedPlace]:
     sums: dict[Place, tuple[float, int]] = {}
     for each in ranks:
         for place, sampled in each.places.items():
             ms, hits = sums.get(place, (0, 0))
             sums[place] = (ms + sampled.ns / 1e6 / len(ranks), hits + sampled.hits)
-    heaviest = sorted(sums, key=lambda place: -sums[place][0])[:_TOP_ROWS]
+    heaviest = sorted(sums, key=lambda place: -sums[place][0])
     return [LoggedPlace(place.phase, describe(place), *sums[place]) for place in heaviest]
 
 
@@ -221,5 +224,10 @@ def _notes(log: JobLog) -> list[str]:
     if exact := [rank.exact_from for rank in log.ranks if rank.exact_from is not None]:
         notes.append(f"Steps before {max(exact)} are kept as sums of several.")
     if not any(rank.calm_steps for rank in log.ranks):
-        notes.append("Every step was the first, or in or near a window, so the job may be faster than this.")
+        notes.append(ALL_DISTURBED)
     return notes
+
+
+def own_marks(log: StepLogReport) -> dict[str, float]:
+    """Those that are not a phase."""
+    return {name: ms for name, ms in log.marks_ms.items() if name not in PHASES}

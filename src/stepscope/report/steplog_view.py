@@ -8,14 +8,13 @@ from statistics import median_low
 from rich.console import RenderableType
 from rich.text import Text
 
-from stepscope.report.steplog import LoggedRank, LoggedTime, StepLogReport
-from stepscope.report.text import UNKNOWN, Unshrunk, grid, number, percent, plain, shortened
+from stepscope.report.steplog import LEAST_SAMPLES, LoggedRank, LoggedTime, StepLogReport, own_marks
+from stepscope.report.text import UNKNOWN, Unshrunk, grid, number, percent, plain, rate_figure, shortened
 from stepscope.runfolder.steplog import PHASES
 from stepscope.trace.notices import counted, numbered, sized, write_runs
 
 _MOST_ROWS = 8
 _MOST_PLACES = 5
-_LEAST_SAMPLES = 10
 _LEAST_POINTS = 30
 _LINE_WIDTH = 64
 
@@ -53,7 +52,7 @@ def log_section(log: StepLogReport | None, unit: str, width: int, *, blocks: boo
 
 def rates(time: LoggedTime) -> list[str]:
     known = (("samples", time.samples_per_s), ("tokens", time.tokens_per_s))
-    return [f"{rate:,.{0 if rate >= 100 else 2}f} {noun}/s" for noun, rate in known if rate is not None]
+    return [f"{rate_figure(rate)} {noun}/s" for noun, rate in known if rate is not None]
 
 
 def sparkline(values: Sequence[float | None], width: int, *, blocks: bool) -> tuple[str, float]:
@@ -101,17 +100,17 @@ def outside_backward(time: LoggedTime) -> float:
 
 def _marks(log: StepLogReport, unit: str) -> list[RenderableType]:
     table = grid("mark", "time", "share")
-    for name, ms in log.marks_ms.items():
-        if name not in PHASES:
-            table.add_row(shortened(name, 60), number(ms, unit), percent(ms / (log.step_time.mean_ms or ms)))
+    for name, ms in own_marks(log).items():
+        table.add_row(shortened(name, 60), number(ms, unit), percent(ms / (log.step_time.mean_ms or ms)))
     return [Text(), Text(f"Marks ({unit} a step)", "bold"), Unshrunk(table)] if table.row_count else []
 
 
 def _places(log: StepLogReport, unit: str, width: int) -> list[RenderableType]:
     table = grid("phase", "where", "time", "samples", text_columns=2)
     for place in log.places[:_MOST_PLACES]:
-        if place.samples >= _LEAST_SAMPLES:
+        if place.samples >= LEAST_SAMPLES:
             where = shortened(place.where, max(width - 32, 20))
             table.add_row(place.phase, where, number(place.mean_ms, unit), f"{place.samples:,}")
-    title = f"Where the training thread was ({unit} a step, from stack samples)"
+    steps = counted(log.step_time.count, "step")
+    title = f"Where the training thread was ({unit} a step by line, from stack samples of {steps})"
     return [Text(), Text(title, "bold"), Unshrunk(table)] if table.row_count else []

@@ -10,6 +10,7 @@ from stepscope._errors import UsageError
 from stepscope.analysis.flops.rating import Flops
 from stepscope.analysis.job import Job
 from stepscope.analysis.tables import Grouping, Rows, Timing
+from stepscope.report.collectives import collective_records
 from stepscope.report.flops import job_flops, roofline_records
 from stepscope.report.memory import memory_records
 from stepscope.report.modules import coverage, module_records
@@ -17,8 +18,8 @@ from stepscope.trace.notices import Notice
 
 SCHEMA = 1
 MEASURES = ("total", "self", "mean", "min", "max", "share")
-SIDES = ("host", "device")
-SORT_KEYS = ("name", "calls", *MEASURES, *(f"{side}_{measure}" for side in SIDES for measure in MEASURES))
+_SIDES = ("host", "device")
+_SORT_KEYS = ("name", "calls", *MEASURES, *(f"{side}_{measure}" for side in _SIDES for measure in MEASURES))
 
 Record = dict[str, Any]
 
@@ -38,6 +39,7 @@ class Summary:
     module_coverage: dict[str, float | None] | None = None
     flops: Flops | None = None
     roofline: list[Record] = field(default_factory=list)
+    collectives: list[Record] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -45,6 +47,7 @@ class Summary:
             "ranks": self.ranks,
             "operators": self.operators,
             "kernels": self.kernels,
+            "collectives": self.collectives,
             "flops": self.flops and asdict(self.flops),
             "roofline": self.roofline,
             "modules": self.modules,
@@ -68,7 +71,7 @@ class Summary:
 
 def check_sort(sort: str) -> str:
     key = sort.replace("-", "_").removesuffix("_ms")
-    if key not in SORT_KEYS:
+    if key not in _SORT_KEYS:
         raise UsageError(
             f"cannot sort by {sort!r}; choose name, calls, or one of {', '.join(MEASURES)} "
             "(alone, or after host_ or device_)"
@@ -96,6 +99,7 @@ def build_summary(job: Job, grouping: Grouping, sort: str) -> Summary:
         sort=sort,
         flops=job_flops([figures.flops for figures in job.ranks]),
         roofline=roofline_records(job.tables.roofline),
+        collectives=collective_records(job.across),
         memory=memory_records(job.ranks),
         modules=module_records(job.tables.modules),
         module_coverage=coverage(job.tables.modules),

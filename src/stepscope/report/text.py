@@ -14,11 +14,18 @@ from rich.text import Text
 
 from stepscope._errors import UsageError
 from stepscope.trace.notices import Notice
+from stepscope.trace.schema import PHASES
 
-PER_MS = {"s": 1e-3, "ms": 1.0, "us": 1e3, "ns": 1e6}
+_PER_MS = {"s": 1e-3, "ms": 1.0, "us": 1e3, "ns": 1e6}
 UNKNOWN = "-"
 PIPED_WIDTH = 100
 _MOST_WARNINGS = 12
+_LABELS = {
+    "exposed_comm": "exposed communication",
+    "exposed_copy": "exposed copies",
+    "comm": "communication",
+    **{f"idle_{phase}": f"idle, host in {phase}" for phase in PHASES},
+}
 
 # Control characters, line and direction overrides, and the surrogates that stand for bad bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,8 +41,8 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def check_unit(unit: str) -> str:
-    if unit not in PER_MS:
-        raise UsageError(f"unknown unit {unit!r}; choose from {', '.join(PER_MS)}")
+    if unit not in _PER_MS:
+        raise UsageError(f"unknown unit {unit!r}; choose from {', '.join(_PER_MS)}")
     return unit
 
 
@@ -43,7 +50,7 @@ def number(ms: float | None, unit: str) -> str:
     """At least three significant digits, down to the nanosecond, so that little never looks like none."""
     if ms is None:
         return UNKNOWN
-    value = ms * PER_MS[unit]
+    value = ms * _PER_MS[unit]
     finest = {"s": 9, "ms": 6, "us": 3, "ns": 0}[unit]
     decimals = next((d for d in range(min(1, finest), finest) if abs(value) >= 10 ** (2 - d)), finest)
     return f"{value:,.{decimals}f}" if value else "0"
@@ -55,12 +62,28 @@ def percent(share: float | None) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
+def rate_figure(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 2}f}"
+
+
+def label_of(part: str) -> str:
+    return _LABELS.get(part, part.replace("_", " "))
+
+
 def grid(*headings: str, text_columns: int = 1) -> Table:
     """A table whose first columns are text and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1), header_style="dim")
     for index, heading in enumerate(headings):
         justify: Literal["left", "right"] = "left" if index < text_columns else "right"
         table.add_column(heading, justify=justify, overflow="fold", no_wrap=index >= text_columns)
+    return table
+
+
+def share_grid() -> Table:
+    """For the parts of a whole: a name, a time, a share, and a bar or a remark."""
+    table = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True)
     return table
 
 

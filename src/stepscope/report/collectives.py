@@ -1,0 +1,114 @@
+"""The figures across ranks, in milliseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.analysis.collectives.job import Across, Waiting
+from stepscope.analysis.collectives.table import Row
+from stepscope.analysis.job import Job
+
+_MOST_ROWS = 20
+
+
+@dataclass(frozen=True)
+class RankWaiting:
+    """The lists go by step, and the three times add up to it. Waiting and transfer are those that nothing hides."""
+
+    rank: int
+    steps: list[int | None]
+    """None stands for a trace without steps."""
+    work_ms: list[float]
+    wait_ms: list[float | None]
+    """None where too few collectives were matched; `transfer_ms` then includes it."""
+    transfer_ms: list[float]
+    collectives: int
+    matched: int
+    times_last: int
+    clock_reference: int | None
+    clock_offset_ms: float | None
+    """How far its clock is ahead of that rank's, in its latest window."""
+    clock_error_ms: float | None
+
+
+@dataclass(frozen=True)
+class Peers:
+    ranks: list[int]
+    latest_rank: int
+    """The one that waits least."""
+    compared_with: int
+
+
+@dataclass(frozen=True)
+class AcrossRanks:
+    latest_rank: int | None
+    """Of the peers that wait most. Some rank always is: only a finding says that it matters."""
+    peers: list[Peers]
+    ranks: list[RankWaiting]
+    collectives: list[dict[str, Any]]
+    """The heaviest. The summary has all."""
+    more_collectives: int
+
+
+def across_ranks(job: Job) -> AcrossRanks | None:
+    if job.across is None:
+        return None
+    captures: dict[int, list[Waiting]] = {}
+    for own in job.across.captures:
+        captures.setdefault(own.calls.rank, []).append(own)
+    peers = []
+    for team in sorted(job.teams, key=lambda team: -team.wait.mean()):
+        order = team.latest_first
+        peers.append(Peers(team.ranks, order[0], order[-1] if team.late.peer == order[0] else team.late.peer))
+    return AcrossRanks(
+        latest_rank=peers[0].latest_rank if peers else None,
+        peers=peers,
+        ranks=[_rank(rank, sorted(own, key=lambda each: each.calls.window)) for rank, own in sorted(captures.items())],
+        collectives=[_record(row) for row in job.across.table[:_MOST_ROWS]],
+        more_collectives=max(len(job.across.table) - _MOST_ROWS, 0),
+    )
+
+
+def collective_records(across: Across | None) -> list[dict[str, Any]]:
+    return [_record(row) for row in across.table] if across else []
+
+
+def _rank(rank: int, captures: list[Waiting]) -> RankWaiting:
+    cells = [(own, at) for own in captures for at in own.calls.work.complete.nonzero()[0].tolist()]
+    numbers = (int(own.calls.work.numbers[at]) for own, at in cells)
+    offset = next((own.offset for own in reversed(captures) if own.offset), None)
+    return RankWaiting(
+        rank=rank,
+        steps=[number if number >= 0 else None for number in numbers],
+        work_ms=[int(own.work[at]) / 1e6 for own, at in cells],
+        wait_ms=[int(own.wait[at]) / 1e6 if own.sure else None for own, at in cells],
+        transfer_ms=[int(own.transfer[at] + (0 if own.sure else own.wait[at])) / 1e6 for own, at in cells],
+        collectives=sum(len(own.calls.start) for own in captures),
+        matched=sum(own.matched for own in captures),
+        times_last=sum(own.last for own in captures),
+        clock_reference=offset.reference if offset else None,
+        clock_offset_ms=offset.ns / 1e6 if offset else None,
+        clock_error_ms=offset.error_ns / 1e6 if offset else None,
+    )
+
+
+def _record(row: Row) -> dict[str, Any]:
+    """Calls and times are the mean of its ranks, over whole traces."""
+    count, matched = len(row.ranks), row.matched_by is not None
+    return {
+        "operation": row.operation,
+        "group": row.group,
+        "group_size": row.size,
+        "ranks": sorted(row.ranks),
+        "matched_by": row.matched_by,
+        "all_ranks": row.whole,
+        "calls": round(row.calls / count),
+        "bytes": row.bytes // row.calls if row.bytes else None,
+        "total_ms": row.ns / count / 1e6,
+        "wait_ms": row.wait_ns / count / 1e6 if matched else None,
+        "transfer_ms": (row.ns - row.wait_ns) / count / 1e6 if matched else None,
+        "algorithm_gb_per_s": row.algorithm_bandwidth,
+        "bus_gb_per_s": row.bus_bandwidth,
+        "latest_rank": row.last.most_common(1)[0][0] if row.last else None,
+    }

@@ -1,0 +1,221 @@
+"""The Diff value. The terminal, Markdown, JSON and HTML all render it, and none computes anything more."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from stepscope.analysis.comparison.causes import Cause, find_causes
+from stepscope.analysis.comparison.likeness import check_likeness, devices
+from stepscope.analysis.comparison.machine import MODEL_PHASES, same_work
+from stepscope.analysis.comparison.side import Measured, Side, mean_phases, pair_up
+from stepscope.analysis.comparison.verdict import INCONCLUSIVE, NO_CHANGE, SMALL, Outcome, judge
+from stepscope.analysis.job import Job
+from stepscope.diagnosis import diagnose
+from stepscope.diagnosis.finding import Finding
+from stepscope.report.flops import job_flops
+from stepscope.report.steplog import logged_time
+from stepscope.report.summary import SCHEMA
+from stepscope.trace.notices import Notice, counted
+
+_MOST_POINTS = 400
+
+
+@dataclass(frozen=True)
+class DiffRun:
+    path: str
+    steps: int
+    step_ms: float
+    warm_up_steps: int
+    capped_steps: int
+    series_ms: list[float]
+    """Its steps as they were compared, or the means of up to 400 stretches of them."""
+
+
+@dataclass(frozen=True)
+class DiffSide:
+    """Figures are means over its runs, and null unless all have them."""
+
+    step_ms: float
+    source: str
+    """step log, traced steps, or whole traces."""
+    phases_ms: dict[str, float]
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    mfu: float | None
+    mfu_is_lower_bound: bool
+    peak_device_bytes: int | None
+    peak_host_bytes: int | None
+    """Both are of the rank that has most."""
+    devices: list[str]
+    world_size: int
+    findings: list[Finding]
+    """Of its first run."""
+    runs: list[DiffRun]
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    """The attributes are the keys of `stepscope diff --json`. Changes are shares of the step time before."""
+
+    verdict: str
+    change: float
+    interval: list[float]
+    causes: list[Cause]
+    measured_change: float
+    """From `before.step_ms` to `after.step_ms`. It is `change`, unless that is at equal speed of the machine."""
+    at_equal_speed: bool
+    before: DiffSide
+    after: DiffSide
+    notes: list[str]
+    warnings: list[Notice]
+    schema: int = SCHEMA
+
+    def fails(self, limit: float) -> bool:
+        """Whether even the low end of the interval is above `limit`, a share such as 0.05."""
+        return self.interval[0] > limit
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": self.schema, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_text(self, *, unit: str = "ms") -> str:
+        from stepscope.report.diff_view import render_diff
+        from stepscope.report.text import PIPED_WIDTH, as_string
+
+        return as_string(render_diff(self, unit, PIPED_WIDTH))
+
+    def to_markdown(self, *, unit: str = "ms") -> str:
+        from stepscope.report.diff_markdown import render_markdown
+
+        return render_markdown(self, unit)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no server and makes no request. With `path`, it is written there too."""
+        from stepscope.report.html.diff_page import diff_page
+        from stepscope.report.html.saving import saved
+
+        return saved(diff_page(self), path)
+
+    def _repr_html_(self) -> str:
+        from stepscope.report.html.rendering import framed
+
+        return framed(self.to_html())
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
+def build_diff(before: Sequence[Measured], after: Sequence[Measured]) -> Diff:
+    sides = pair_up(before, after)
+    outcome = judge(*sides)
+    causes = find_causes(*sides, outcome)
+    return Diff(
+        verdict=outcome.verdict,
+        change=outcome.change,
+        interval=list(outcome.interval),
+        causes=causes,
+        measured_change=outcome.measured,
+        at_equal_speed=outcome.adjusted,
+        before=_side(sides[0]),
+        after=_side(sides[1]),
+        notes=_notes(*sides, outcome, causes),
+        warnings=check_likeness(*sides),
+    )
+
+
+def _side(side: Side) -> DiffSide:
+    jobs = [run.job for run in side.runs]
+    times = [logged_time([rank.usual for rank in job.log.ranks]) if job.log else None for job in jobs]
+    flops = [job_flops([figures.flops for figures in job.ranks]) for job in jobs]
+    device_bytes, host_bytes = (_mean(_peak(job, on_cpu=on_cpu) for job in jobs) for on_cpu in (False, True))
+    runs = []
+    for run, settled in zip(side.runs, side.settled, strict=True):
+        steps = settled.pace.durations / 1e6
+        series = [float(part.mean()) for part in np.array_split(steps, min(len(steps), _MOST_POINTS))]
+        runs.append(DiffRun(run.name, len(steps), float(steps.mean()), settled.warm_up, settled.capped, series))
+    return DiffSide(
+        step_ms=side.mean_ns / 1e6,
+        source=side.paces[0].source,
+        phases_ms={name: float(ns) / 1e6 for name, ns in mean_phases(side.paces).items()},
+        samples_per_s=_mean(each.samples_per_s if each else None for each in times),
+        tokens_per_s=_mean(each.tokens_per_s if each else None for each in times),
+        mfu=_mean(each.mfu if each else None for each in flops),
+        mfu_is_lower_bound=any(each is not None and each.lower_bound for each in flops),
+        peak_device_bytes=None if device_bytes is None else round(device_bytes),
+        peak_host_bytes=None if host_bytes is None else round(host_bytes),
+        devices=devices(side),
+        world_size=max(side.world_sizes),
+        findings=diagnose(jobs[0])[0],
+        runs=runs,
+    )
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    listed = list(values)
+    return None if None in listed else fmean(value for value in listed if value is not None)
+
+
+def _peak(job: Job, *, on_cpu: bool) -> int | None:
+    """A trace sees a device's peak inside a step, which a log does not. A log sees the whole process."""
+    traced = [each.peak_bytes for rank in job.ranks for each in rank.memory if (each.device == "cpu") == on_cpu]
+    trends = [rank.host if on_cpu else rank.device for rank in job.log.ranks] if job.log else []
+    logged = [trend.peak_bytes for trend in trends if trend is not None]
+    return max(filter(None, (*traced, *logged)), default=None)
+
+
+def _notes(before: Side, after: Side, outcome: Outcome, causes: Sequence[Cause]) -> list[str]:
+    notes = []
+    phase = next((cause.name for cause in causes if cause.kind == "phase"), None)
+    several = min(len(before.runs), len(after.runs)) > 1
+    single_cpu_change = not (several or after.on_device) and outcome.verdict != NO_CHANGE
+    if outcome.machine is not None and abs(outcome.machine) > SMALL:
+        alike = (
+            f"{'The same work' if same_work(before, after) else 'The work on the CPU'} took {abs(outcome.machine):.0%} "
+        )
+        alike += (
+            f"{'longer' if outcome.machine > 0 else 'less time'} after, as it does when a CPU is shared or throttled."
+        )
+        taken = f"That is taken out: the step as measured changed by {outcome.measured:+.1%}."
+        real = "If the threads, the libraries or the machine were changed, it is real."
+        if not same_work(before, after):
+            real = "It may as well be other work: traces with shapes on both sides would show that."
+        notes.append(f"{alike} {taken if outcome.adjusted else real}")
+    if outcome.verdict == INCONCLUSIVE:
+        reach = min(outcome.change - outcome.interval[0], outcome.interval[1] - outcome.change)
+        notes.append(
+            f"{'These' if several else 'Single'} runs cannot tell a change of under {max(reach, 0.01):.0%} from "
+            f"run-to-run noise. Record {'more' if several else 'three or more'} on each side, in turns."
+        )
+    elif not several and outcome.interval[0] * outcome.interval[1] > 0 and abs(outcome.change) < 2 * SMALL:
+        notes.append("Single runs of one job can differ by this much. Three on each side would settle it.")
+    elif single_cpu_change and same_work(before, after) is False:
+        notes.append(
+            "The work differs, so nothing shows whether the CPU ran as fast both times. On shared cores that alone "
+            "can make this change; three runs on each side, in turns, would settle it."
+        )
+    elif single_cpu_change and phase in MODEL_PHASES:
+        notes.append(
+            f"On a CPU, {phase} can differ this way between two launches of the same job, as their page faults "
+            "differ. Three runs on each side, in turns, would settle it."
+        )
+    for name, side in (("Before", before), ("After", after)):
+        done = []
+        if warm_up := sum(each.warm_up for each in side.settled):
+            done.append(f"{counted(warm_up, 'step')} of warm-up left out")
+        if capped := sum(each.capped for each in side.settled):
+            done.append(f"{counted(capped, 'unusually long step')} capped")
+        if period := next((each.period for each in side.settled if each.period), None):
+            done.append(f"one step in {period:,} is longer, which counts")
+        notes += [f"{name}: {'; '.join(done)}."] if done else []
+    if abs(outcome.plain - outcome.measured) > 0.02:
+        notes.append(f"With no step capped, the mean changed by {outcome.plain:+.1%}.")
+    return notes

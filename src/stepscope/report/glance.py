@@ -1,0 +1,57 @@
+"""What the terminal and the page both read off a Report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from stepscope.diagnosis.finding import Check
+from stepscope.report.memory_view import worth_showing
+from stepscope.report.report import Report
+from stepscope.report.steplog import ALL_DISTURBED, LoggedTime
+from stepscope.trace.notices import numbered
+
+
+def on_devices(report: Report) -> str:
+    """To follow the ranks. Empty if no device has a name."""
+    devices = ", ".join(sorted({rank.device for rank in report.ranks if rank.device})[:3])
+    return f" on {devices}" if devices else ""
+
+
+def complete_steps(report: Report) -> str:
+    return numbered("step", [step.step for rank in report.ranks for step in rank.steps if step.complete])
+
+
+def has_uneven_steps(report: Report) -> bool:
+    return any(warning.kind == "uneven_steps" for warning in report.warnings)
+
+
+def has_events(report: Report) -> bool:
+    return bool(report.top_operators or report.top_kernels)
+
+
+def most_ranks(report: Report) -> int:
+    """Of the traces and the step log."""
+    return max(len(report.ranks), len(report.step_log.ranks) if report.step_log else 0)
+
+
+def unrecorded_time(report: Report) -> LoggedTime | None:
+    """None unless the step log has steps that no recording disturbed."""
+    log = report.step_log
+    return None if log is None or ALL_DISTURBED in log.notes else log.step_time
+
+
+def longest_pause_ms(report: Report) -> float | None:
+    """The profiler's own."""
+    return max((rank.profiler_time_ms for rank in report.ranks if rank.profiler_time_ms is not None), default=None)
+
+
+def shown_checks(report: Report) -> list[Check]:
+    return [check for check in report.checks if worth_showing(check, report)]
+
+
+def subjects(checks: Iterable[Check]) -> dict[str | None, str]:
+    """By why they could not be checked. Those that were are under None."""
+    found: dict[str | None, list[str]] = {}
+    for check in checks:
+        found.setdefault(check.unavailable, []).append(check.subject)
+    return {reason: ", ".join(names) for reason, names in found.items()}

@@ -1,0 +1,121 @@
+"""The page of a Diff."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stepscope.report import diff_words as words
+from stepscope.report.diff import Diff, DiffSide
+from stepscope.report.html.limits import note_panel, warning_panel
+from stepscope.report.html.panels import Column, Limits, Page, Panel, Tile, in_ms, section, table, time_parts
+from stepscope.report.html.rendering import render
+from stepscope.report.html.verdict import card
+from stepscope.trace.schema import PHASES
+
+_MOST_RUNS = 20
+_CAUSES = (
+    Column("Name", "name", "name"),
+    Column("Kind", "kind", "text"),
+    Column("Measure", "measure", "text"),
+    Column("Before", "before_ms", "ms"),
+    Column("After", "after_ms", "ms"),
+)
+
+
+def diff_page(diff: Diff) -> str:
+    return render(lambda limits: _page(diff, limits))
+
+
+def _page(diff: Diff, limits: Limits) -> Page:
+    sides = {"before": diff.before, "after": diff.after}
+    runs = [vars(run) | {"side": name} for name, side in sides.items() for run in side.runs]
+    columns = [Column("Run", "path", "name"), Column("Side", "side", "text"), Column("Steps", "steps", "count")]
+    columns += [Column("Warm-up left out", "warm_up_steps", "count"), Column("Mean step", "step_ms", "ms")]
+    title = words.causes_title(diff, "ms").partition(" (")[0]
+    lead = "Time in one step of one rank. Kinds overlap: an operator's change is also its module's and its phase's."
+    causes = [vars(cause) for cause in diff.causes]
+    heading = words.change_heading(diff).capitalize()
+    if heading != "Change":
+        lead += " Before and after are as measured; the change leaves out what the machine's speed may explain."
+    of_causes = [*_CAUSES, Column(heading, "change_ms", "change")]
+    # The note on the machine comes first, and the headline cannot be read without it.
+    machine = [note for note in diff.notes[:1] if diff.at_equal_speed and "as measured" in note]
+    sections = [
+        *section("causes", title, table("cause-table", title, causes, of_causes, most=limits.rows, lead=lead)),
+        *section(
+            "steps", "Steps", _phases(sides), _series(sides), table("runs", "Runs", runs, columns, most=limits.rows)
+        ),
+        *section(
+            "limits",
+            "Caveats",
+            warning_panel(diff.warnings),
+            note_panel("notes", "Notes", [("", note) for note in diff.notes[len(machine) :]]),
+        ),
+    ]
+    low, high = diff.interval
+    reach = 1.15 * max(abs(low), abs(high), 0.05)
+    headline, _, interval = words.headline(diff).partition(" (")
+    top = {
+        "headline": headline,
+        "verdict": diff.verdict,
+        "reason": words.reason(diff, "ms") or "",
+        "machine": "".join(machine),
+        "basis": " at equal machine speed" * diff.at_equal_speed,
+        "interval": {
+            "text": interval.removesuffix(")"),
+            "places": [50 + 50 * share / reach for share in (low, diff.change, high)],
+        },
+        "tiles": [
+            Tile(name, f"{was} → {now}", "", change + " as measured" * diff.at_equal_speed)
+            for name, was, now, change in words.figure_rows(diff, "ms")
+            if change
+        ],
+        "compared": " against ".join(words.figure_rows(diff, "ms")[-1][1:3]),
+        "findings": [
+            card(finding, several_ranks=side.world_size > 1) | {"badge": badge}
+            for badge, side, other in (("New", diff.after, diff.before), ("Gone", diff.before, diff.after))
+            for finding in side.findings
+            if all(each.kind != finding.kind for each in other.findings)
+        ],
+        "caveats": len(diff.warnings),
+    }
+    return Page("diff.html", "Comparison", " → ".join(map(_name, sides.values())), top, sections)
+
+
+def _name(side: DiffSide) -> str:
+    return Path(side.runs[0].path).name + (f" and {len(side.runs) - 1} more" if len(side.runs) > 1 else "")
+
+
+def _phases(sides: dict[str, DiffSide]) -> Panel | None:
+    longest = max(side.step_ms for side in sides.values())
+    rows = [
+        (name.capitalize(), in_ms(side.step_ms), side.step_ms / longest, parts)
+        for name, side in sides.items()
+        if (parts := time_parts(_parts(side)))
+    ]
+    return Panel("phases", "strips", "Where the step goes", {"rows": rows}) if len(rows) == 2 else None
+
+
+def _parts(side: DiffSide) -> dict[str, float]:
+    """Beside the device's work, a phase is the time that the device was idle in it."""
+    idle = "idle_" if "compute" in side.phases_ms else ""
+    return {(idle if name in PHASES else "") + name: ms for name, ms in side.phases_ms.items()}
+
+
+def _series(sides: dict[str, DiffSide]) -> Panel | None:
+    lines = [
+        {
+            "name": name,
+            "detail": Path(run.path).name if len(side.runs) > 1 else None,
+            "colour": "ink" if name == "after" else "other",
+            "dashed": name == "before",
+            "x": [1 + point * run.steps // len(run.series_ms) for point in range(len(run.series_ms))],
+            "y": run.series_ms,
+        }
+        for name, side in sides.items()
+        for run in side.runs[:_MOST_RUNS]
+    ]
+    if all(len(run.series_ms) < 2 for side in sides.values() for run in side.runs):
+        return None
+    data = {"lines": lines, "x": "compared step", "y": "ms"}
+    return Panel("step-time", "lines", "Step time", data, "One line for each run, without its warm-up.")

@@ -1,0 +1,85 @@
+// A table that sorts and filters, and shows a few rows until asked for more.
+
+const FIRST_ROWS = 12;
+const TEXTS = ["name", "text", "phase"];
+
+// The middle of a long name gives way, since kernels and source lines differ at either end.
+function nameCell(name) {
+  const letters = [...brief(name)];
+  const cut = letters.length > 24 ? letters.length - Math.min(Math.floor(letters.length / 4), 22) : letters.length;
+  const halves = [letters.slice(0, Math.min(cut, 300)), letters.slice(cut)].map((half) => el("span", {}, half.join("")));
+  return tipped(el("td", { class: "name", tabindex: -1 }, el("span", {}, halves)), () => [name]);
+}
+
+function tableCell(value, format, largest) {
+  if (format === "name" && value !== null) return nameCell(value);
+  const cell = el("td", { class: [...TEXTS, "id"].includes(format) ? null : "figure" }, write(value, format));
+  if (format === "phase") cell.prepend(el("i", { class: `swatch ${value}` }));
+  if (format === "share") {
+    const width = `${100 * clamp(value, 0, 1)}%`;
+    cell.append(el("span", { class: "rail" }, value ? el("i", { class: "neutral", style: { width } }) : null));
+  }
+  if (format === "change") {
+    const half = (50 * Math.abs(value)) / (largest || 1);
+    const style = { width: `${half}%`, left: `${value < 0 ? 50 - half : 50}%`, background: `var(--${value < 0 ? "good" : "alert"})` };
+    cell.append(el("span", { class: "rail signed" }, el("i", { style })));
+  }
+  return cell;
+}
+
+DRAW.table = (host, { columns, rows, sorted, filtered }) => {
+  let [by, falling, shown] = [sorted, true, FIRST_ROWS];
+  const isText = (index) => TEXTS.includes(columns[index].format);
+  const searched = (index) => isText(index) || columns[index].format === "id";
+  const words = new Map(rows.map((row) => [row, row.filter((_, index) => searched(index)).join(" ").toLowerCase()]));
+  const largest = columns.map((_, index) => (isText(index) ? 0 : Math.max(...rows.map((row) => Math.abs(row[index])))));
+  const collator = new Intl.Collator("en", { numeric: true });
+
+  // Names share the room that the figures leave, by how long they are.
+  const lengthOf = (index) => clamp(Math.max(...rows.slice(0, FIRST_ROWS).map((row) => row[index]?.length ?? 0)), 12, 80);
+  const lengths = columns.map((column, index) => (column.format === "name" ? lengthOf(index) : 0));
+  const heads = columns.map((column, index) => {
+    const title = ["ms", "change"].includes(column.format) ? `${column.title} (ms)` : column.title;
+    const sort = () => ((falling = by === index ? !falling : !searched(index)), (by = index), update());
+    const style = column.format === "name" ? { width: `${(100 * lengths[index]) / lengths.reduce((a, b) => a + b)}%` } : {};
+    return el("th", { scope: "col", class: searched(index) ? null : "figure", style }, button(title, sort));
+  });
+  const [body, count] = [el("tbody"), el("span", { class: "muted", role: "status" })];
+  const label = `Filter: ${host.closest(".panel").getAttribute("aria-label")}`;
+  const filter = el("input", { type: "search", placeholder: "Filter", "aria-label": label, oninput: () => update() });
+  const more = button("Show more", () => ((shown = shown * 5), update()));
+  const fewer = button("Show fewer", () => ((shown = FIRST_ROWS), update(), host.scrollIntoView({ block: "nearest" })));
+
+  function order(one, other) {
+    const [a, b] = [one[by], other[by]];
+    if (a === null || b === null) return (a === null) - (b === null);
+    return (isText(by) ? collator.compare(brief(`${a}`), brief(`${b}`)) : a - b) * (falling ? -1 : 1);
+  }
+
+  function update() {
+    const wanted = filter.value.toLowerCase().split(/\s+/);
+    const found = rows.filter((row) => wanted.every((word) => words.get(row).includes(word)));
+    if (by !== null) found.sort(order);
+    const cells = (row) => row.map((value, index) => tableCell(value, columns[index].format, largest[index]));
+    body.replaceChildren(...found.slice(0, shown).map((row) => el("tr", {}, cells(row))));
+    body.querySelector(".name")?.setAttribute("tabindex", 0);
+    heads.forEach((head) => head.removeAttribute("aria-sort"));
+    heads[by]?.setAttribute("aria-sort", falling ? "descending" : "ascending");
+    const of = `${fixed(Math.min(shown, found.length), 0)} of ${fixed(found.length, 0)}`;
+    count.textContent = !found.length ? "No row matches" : filter.value ? `${of} that match` : `${of} rows`;
+    [more.hidden, fewer.hidden] = [found.length <= shown, shown === FIRST_ROWS];
+  }
+
+  body.addEventListener("keydown", (event) => {
+    if (!(event.key in ARROWS)) return;
+    event.preventDefault();
+    const [[across, down], cells] = [ARROWS[event.key], [...body.querySelectorAll(".name")]];
+    const below = body.rows[event.target.parentNode.sectionRowIndex + down]?.cells[event.target.cellIndex];
+    (down ? below : cells[cells.indexOf(event.target) + across])?.focus();
+  });
+  const table = el("div", { class: "scroll" }, el("table", {}, el("thead", {}, el("tr", {}, heads)), body));
+  host.append(el("div", { class: "controls", hidden: filtered ? null : "" }, filter, count), table);
+  if (rows.length > FIRST_ROWS) host.append(el("div", { class: "controls more" }, more, fewer));
+  update();
+  return (query) => filtered && ((filter.value = query.get("find") ?? ""), update());
+};
