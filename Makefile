@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 TOOLS := .venv/tools
+PEER := .venv/peer
+SEED ?= 1
 
-.PHONY: demo test test-all lint bench docs fuzz
+.PHONY: demo test test-all lint bench docs fuzz faults
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml src/stepscope/readers/skeletons/scan.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
@@ -43,13 +45,29 @@ fuzz: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m stepscope.trace.reference > docs/tables.md
+	$(BIN)/python tests/reference.py
 
-bench: $(READY)
-	$(BIN)/python benchmarks/read_speed.py $(TRACE)
-	$(BIN)/python benchmarks/export_speed.py $(TRACE)
+$(PEER)/.ready: $(READY)
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --quiet holistictraceanalysis==0.5.0 "pandas<3"
+	touch $@
+
+bench: $(READY) $(PEER)/.ready
+	$(BIN)/python benchmarks/read_speed.py --peer $(PEER)/bin/python --tenfold $(TRACE)
+	$(BIN)/python benchmarks/export_speed.py
 	$(BIN)/python benchmarks/memory_speed.py
-	$(BIN)/python benchmarks/steplog_speed.py
+	$(BIN)/python benchmarks/page_size.py
+	$(BIN)/python benchmarks/ranks_speed.py $(RANKS)
+	$(BIN)/python benchmarks/steplog_speed.py $(RANKS)
 	$(BIN)/python benchmarks/hook_cost.py
 	$(BIN)/python benchmarks/label_cost.py
 	$(BIN)/python benchmarks/window_cost.py
 	$(BIN)/python benchmarks/monitor_cost.py
+	$(MAKE) faults
+	$(BIN)/python benchmarks/diff_accuracy.py
+
+# With RUNS=folder the runs are kept, so that a later call only judges them again.
+faults: $(READY)
+	runs="$(RUNS)"; [ -n "$$runs" ] || { runs=$$(mktemp -d); trap 'rm -rf "$$runs"' EXIT; }; \
+	$(BIN)/python -m benchmarks.faults record "$$runs" --seed $(SEED) && \
+	$(BIN)/python -m benchmarks.faults judge "$$runs" --seed $(SEED)

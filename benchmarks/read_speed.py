@@ -1,87 +1,77 @@
-"""A whole `stepscope report` process against a process that only calls `json.load` on the same trace.
+"""A whole `stepscope report` process against HolisticTraceAnalysis, on a real trace that is repeated in time.
 
-Usage: read_speed.py [TRACE]. A given trace is repeated in time to about a million events; without
-one, a trace is recorded here.
+Usage: read_speed.py [--peer PYTHON] [--rounds N] [--tenfold] [TRACE...]
+
+PYTHON is that of an environment with the peer. Without a trace, two are recorded on this machine's CPU. The peer
+does not read those, so its columns stay empty.
 """
 
-import gzip
-import json
+import argparse
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-EVENTS = 1_000_000
-ROUNDS = 3
+from inputs import Template, record
+from process_tree import run_measured, run_report
+
+EVENTS = 1_080_000
 
 
-def record(folder):
-    import torch
-
-    import stepscope
-
-    model = torch.nn.TransformerEncoderLayer(32, 2, 64)
-    optimizer = torch.optim.AdamW(model.parameters())
-    with stepscope.Profiler(folder, "1:51") as profiler:
-        for _ in range(51):
-            model(torch.randn(8, 2, 32)).sum().backward()
-            optimizer.step()
-            profiler.step()
-    return next(folder.glob("*/*.gz"))
+def row(title, used, against=None, wording="{0:.2f}x the time, {1:.2f}x the memory"):
+    ratios = (used.seconds / against.seconds, used.megabytes / against.megabytes) if against else None
+    text = wording.format(*ratios, 1 / ratios[0]) if ratios else ""
+    print(f"| {title} | {used.seconds:.2f} s | {used.megabytes:,.0f} MB | {text} |", flush=True)
 
 
-def repeat(source, target):
-    data = source.read_bytes()
-    events = json.loads(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data)["traceEvents"]
-    ranges = [event for event in events if event.get("ph") == "X"]
-    period = int(max(event["ts"] + event["dur"] for event in ranges) - min(event["ts"] for event in ranges)) + 1000
-    copies = -(-EVENTS // len(events))
-    with target.open("w") as file:
-        separator = '{"traceEvents": [\n'
-        for copy in range(copies):
-            for event in events:
-                moved = event | {"ts": round(event.get("ts", 0) + copy * period, 3), "args": {**event.get("args", {})}}
-                for key in {"correlation", "Sequence number"} & moved["args"].keys():
-                    moved["args"][key] += copy << 32
-                file.write(separator + json.dumps(moved))
-                separator = ",\n"
-        file.write("]}")
-    print(f"{copies * len(events):,} events, {target.stat().st_size / 1e6:.0f} MB")
+def middle(rounds):
+    return sorted(rounds, key=lambda used: used.seconds)[(len(rounds) - 1) // 2]
 
 
-def measure(words, cache):
-    began = time.perf_counter()
-    environment = os.environ | {"STEPSCOPE_CACHE_DIR": str(cache)}
-    process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, words
-    return time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+def compare(source, root, options):
+    template, trace = Template(source), root / "traces" / "rank0.json"
+    trace.parent.mkdir()
+    copies = -(-EVENTS // template.events)
+    print(f"| {source.name}: {template.write(trace, copies):,} events, {trace.stat().st_size / 1e6:.0f} MB | | | |")
+    os.sync()
+    cold, cached, peer = [], [], []
+    for number in range(options.rounds):
+        for results in (cold, cached):
+            results.append(run_report(trace, STEPSCOPE_CACHE_DIR=str(root / f"cache{number}")))
+        if options.peer and number % 2 == 0 and all(peer):
+            peer.append(run_measured([options.peer, Path(__file__).with_name("peer.py"), trace.parent], may_fail=True))
+    for title, rounds in (("stepscope", cold), ("the peer", peer)):
+        print(f"Rounds of {title}:", *(f"{used.seconds:.2f} s" for used in rounds if used), file=sys.stderr)
+    against = middle(peer) if peer and all(peer) else None
+    if against:
+        row("The peer", against)
+    row("Empty cache", middle(cold), against, "{2:.1f}x the peer's speed, {1:.2f}x its memory")
+    row("Cached", middle(cached), middle(cold), "{0:.2f}x the time")
+    if options.tenfold:
+        trace.unlink()
+        template.write(trace := root / "tenfold.json.gz", 10 * copies)
+        os.sync()
+        used = run_report(trace, STEPSCOPE_CACHE_DIR=str(root / "cache"))
+        row("Ten times that, gzipped", used, middle(cold), "{0:.1f}x the time")
 
 
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("traces", nargs="*", type=Path)
+    parser.add_argument("--peer")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tenfold", action="store_true", help="for the first trace")
+    options = parser.parse_args()
+    print("| Report | Time | Memory, all processes | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        trace = folder / "trace.json"
-        # In a child: a process's peak memory starts from that of its parent.
-        subprocess.run([sys.executable, __file__, "--build", trace, *sys.argv[1:]], check=True)
-        report = ["-m", "stepscope", "report", trace]
-        ways = {
-            "json.load alone": ["-c", "import gc, json, sys; gc.disable(); json.load(open(sys.argv[1]))", trace],
-            "report, empty cache": report,
-            "report, cached": report,
-        }
-        rounds = [[measure(words, folder / f"cache{n}") for words in ways.values()] for n in range(ROUNDS)]
-    medians = [sorted(results)[ROUNDS // 2] for results in zip(*rounds, strict=True)]
-    for way, (seconds, megabytes) in zip(ways, medians, strict=True):
-        ratios = f"{seconds / medians[0][0]:.2f}x the time, {megabytes / medians[0][1]:.2f}x the memory"
-        print(f"{way:20} {seconds:5.1f} s {megabytes:6.0f} MB   {ratios}")
+        # Python keeps its compiled modules, as it does for any installed package.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        recorded = (record(Path(name, f"stacks{stacks}"), stacks=stacks) for stacks in (False, True))
+        for source in options.traces or recorded:
+            with tempfile.TemporaryDirectory() as root:
+                compare(source, Path(root), options)
+            options.tenfold = False
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--build"]:
-        built = Path(sys.argv[2])
-        repeat(Path(sys.argv[3]) if sys.argv[3:] else record(built.parent / "run"), built)
-    else:
-        main()
+    sys.exit(main())

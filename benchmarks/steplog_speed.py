@@ -1,13 +1,13 @@
 """What long step logs cost to report on and to watch. `python benchmarks/steplog_speed.py [RANKS]`."""
 
 import os
-import resource
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from process_tree import run_report
 
 from stepscope.analysis.steplog.following import Follower
 
@@ -33,10 +33,9 @@ def seconds(work):
 
 
 def report(folder):
-    command = [sys.executable, "-m", "stepscope", "report", folder]
-    out, took = seconds(lambda: subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    assert "from step 90000" in out and "Ranks  1\n" in out, out
-    return took, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    used = run_report(folder)
+    assert "from step 90000" in used.output and "Ranks  1\n" in used.output, used.output
+    return used.seconds, used.megabytes
 
 
 def main(ranks):
