@@ -1,7 +1,8 @@
 """Rank 0 keeps in step with its GPU, while the other hosts run ahead of theirs. Times are microseconds."""
 
 import pytest
-from device_support import Timeline
+from device_support import Timeline, only, pace_ms, steps_of
+from lockstep_support import by_kind, write_gpu_traces
 from support import kernel, label, launch, report_of, step, write
 
 STEPS = 4
@@ -75,3 +76,20 @@ def test_without_collectives_a_share_is_of_the_busiest_rank_s_step(tmp_path, fau
         write(tmp_path / f"{rank}.json", line.events, rank, 4)
     (finding,) = report_of(tmp_path)["findings"]
     assert (finding["kind"], finding["cost_share"]) == (kind, pytest.approx(0.8, rel=0.02))
+
+
+def copying_ahead(line, rank=0):
+    line.copy(20_000, "Memcpy HtoD (Pinned -> Device)", blocking=False)
+    for _ in range(10):
+        line.run(3000, host=500)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_copy_that_runs_after_its_host_s_step_counts_in_full(tmp_path, ranks):
+    if ranks > 1:
+        found = by_kind(write_gpu_traces(tmp_path, ranks, 1, copying_ahead, sync=False))["slow_copy"]
+    else:
+        write(tmp_path / "trace.json", steps_of(copying_ahead, 5))
+        found = only(report_of(tmp_path), "slow_copy")
+    assert (found["cost_ms"], found["cost_share"]) == pytest.approx((20, 20 / pace_ms(copying_ahead)), rel=0.03)
+    assert "step on the device" in found["evidence"]

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import median
 
 from stepscope.analysis.collectives.job import Across, join_ranks
 from stepscope.analysis.collectives.lateness import Team, find_teams
@@ -14,12 +13,11 @@ from stepscope.analysis.flops.options import FlopOptions
 from stepscope.analysis.flops.roofline import add_rooflines
 from stepscope.analysis.hangs.figures import Hang
 from stepscope.analysis.hangs.incidents import find_hangs
+from stepscope.analysis.present import at_present_pace
 from stepscope.analysis.ranks import RankFigures, RankTables
 from stepscope.analysis.reducing import reduce_ranks
-from stepscope.analysis.running_ahead import with_device_spans
-from stepscope.analysis.steplog.changes import LEAST_RATIO
+from stepscope.analysis.running_ahead import with_matched_waits
 from stepscope.analysis.steplog.job import JobLog, read_logs
-from stepscope.analysis.steps import Step
 from stepscope.analysis.tables import Grouping, add_rows
 from stepscope.executor.base import Executor, Failure, InProcess
 from stepscope.runfolder.attempts import Process
@@ -102,34 +100,14 @@ def analyse(
     across = None if mixed else join_ranks([figures.calls for figures in ranks], world_size)
     notices += across.notices if across else []
     hangs = find_hangs(dataset.stalls, dataset.processes)
-    ranks = with_device_spans(ranks, across)
+    ranks = with_matched_waits(ranks, across)
     return Job(world_size, ranks, tables, notices, dataset.processes, hangs=hangs, across=across)
 
 
 def with_log(job: Job, progress: Progress, executor: Executor | None = None) -> Job:
     log, notices = read_logs(job.processes, progress, executor or InProcess())
-    job = replace(job, log=log, notices=job.notices + notices)
-    return _since(job, log.turn.first_step) if log and log.turn and not log.turn.change.ended else job
-
-
-def _since(job: Job, first_step: int) -> Job:
-    """With windows on both sides of a slowdown, a mean of all steps would be a pace that the job never had."""
-    traced = [step for figures in job.ranks for step in figures.complete_steps]
-    before, after = ([step for step in traced if (step.number >= first_step) == side] for side in (False, True))
-    if not before or not after or {step.window for step in before} & {step.window for step in after}:
-        return job
-    if median(step.duration_ns for step in after) < LEAST_RATIO * median(step.duration_ns for step in before):
-        return job
-
-    def marked(step: Step) -> Step:
-        return replace(step, state="earlier") if step.complete and step.number < first_step else step
-
-    message = (
-        f"Left out of the step time and the findings: {numbered('step', [step.number for step in before])}, "
-        f"from before steps became slower at step {first_step}. MFU and the tables cover all traced steps."
-    )
-    ranks = [replace(figures, steps=list(map(marked, figures.steps))) for figures in job.ranks]
-    return replace(job, ranks=ranks, notices=[*job.notices, Notice("earlier_steps", message)])
+    ranks, left_out = at_present_pace(job.ranks, log.turn) if log and log.turn else (job.ranks, [])
+    return replace(job, ranks=ranks, log=log, notices=job.notices + notices + left_out)
 
 
 def _manifest_notices(manifest: Manifest) -> list[Notice]:

@@ -4,30 +4,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stepscope.analysis.collectives.job import Across, Waiting
+from stepscope.analysis.collectives.job import Across
 from stepscope.analysis.ranks import RankFigures
-from stepscope.analysis.steps import AHEAD, Span, Step
+from stepscope.analysis.steps import Span, Step
 
 
-def with_device_spans(ranks: list[RankFigures], across: Across | None) -> list[RankFigures]:
-    """Such a host's step is only the time that it takes to launch the work."""
-    captures = {(own.calls.rank, own.calls.window): own for own in across.captures} if across else {}
+def with_matched_waits(ranks: list[RankFigures], across: Across | None) -> list[RankFigures]:
+    """How much of such a step is work is known better once the ranks' collectives are matched."""
+    ahead = {figures.rank for figures in ranks if any(step.device_span for step in figures.steps)}
+    spans = {
+        (own.calls.rank, own.calls.window, number): Span(own.step_ns(at), int(own.work[at]))
+        for own in (across.captures if across else ())
+        if own.calls.rank in ahead
+        for at, number in enumerate(own.calls.work.numbers.tolist())
+    }
 
-    def spanned(figures: RankFigures) -> RankFigures:
-        windows = {step.window for step in figures.steps if (figures.rank, step.window) in captures}
-        spans = {window: _spans(captures[figures.rank, window], figures.complete_steps) for window in windows}
-        if not any(spans.values()):
-            return figures
-        steps = [replace(step, device_span=spans.get(step.window, {}).get(step.number)) for step in figures.steps]
-        return replace(figures, steps=steps)
+    def matched(rank: int, step: Step) -> Step:
+        span = step.device_span and spans.get((rank, step.window, step.number))
+        return replace(step, device_span=span) if span else step
 
-    return [spanned(figures) for figures in ranks]
-
-
-def _spans(capture: Waiting, steps: list[Step]) -> dict[int, Span]:
-    """By number. Empty if the host keeps pace over the whole capture, as single steps differ either way."""
-    numbers = capture.calls.work.numbers.tolist()
-    spans = {number: Span(capture.step_ns(at), int(capture.work[at])) for at, number in enumerate(numbers)}
-    own = [step for step in steps if step.window == capture.calls.window and step.number in spans]
-    ahead = sum(spans[step.number].ns for step in own) > AHEAD * sum(step.duration_ns for step in own)
-    return spans if ahead else {}
+    return [
+        replace(each, steps=[matched(each.rank, step) for step in each.steps]) if each.rank in ahead else each
+        for each in ranks
+    ]

@@ -15,7 +15,7 @@ from stepscope.trace.intervals import Ints, Spans
 from stepscope.trace.sql import Connection, fetch_row
 
 _NO_WORK = -(2**63)
-AHEAD = 1.1
+_AHEAD = 1.1
 """A host runs ahead if its device takes this many times as long over the same steps."""
 
 
@@ -62,7 +62,7 @@ class Step:
     gaps: StepGaps | None = None
     """None without a device, or if the capture is not whole."""
     device_span: Span | None = None
-    """The step as the device went through it, if the host ran ahead in a job with collectives."""
+    """The step as the device went through it, if the host ran ahead."""
 
     @property
     def duration_ns(self) -> int:
@@ -97,6 +97,7 @@ def measure_steps(
     in_operator = (parents >= 0) & events.values(lambda sort: sort.kind == "operator", parents, np.bool_)
     restarting = set(marked.at(events.start[signs[~in_operator]]).tolist())
     breakdowns = _break_down(host, device, marked.start, marked.end)
+    spans = _device_spans(arrays, device) if device is not None and launches_known else None
     return [
         Step(
             number=number,
@@ -106,16 +107,41 @@ def measure_steps(
             device_work_ns=int(launched[index]) if launches_known else None,
             restarts_loader=index in restarting or number == 0,
             trusted=trusted,
+            device_span=spans[index] if spans else None,
         )
         for index, (number, state, breakdown) in enumerate(zip(marked.numbers, marked.states, breakdowns, strict=True))
     ]
 
 
-def work_ends(arrays: Arrays) -> Ints:
+def _work_ends(arrays: Arrays) -> Ints:
     """When the device work of each step ended, or _NO_WORK."""
     ends = np.full(len(arrays.steps.id) + 1, _NO_WORK)
     np.maximum.at(ends, arrays.device.step, arrays.device.end)
     return ends[:-1]
+
+
+def device_edges(arrays: Arrays, device: DeviceActivity | None) -> tuple[Ints, Ints]:
+    """Where each step starts and ends, on the host or the device, whichever is later. There must be a step."""
+    ends = np.maximum.accumulate(np.maximum(arrays.steps.end, _work_ends(arrays)))
+    first = arrays.steps.start[0]
+    if device is not None:  # it may still be at work on what came before the first step
+        begun = arrays.device.start[arrays.device.step == 0]
+        earlier = device.busy & Spans.of([first], [begun[0] if len(begun) else first])
+        first = earlier.ends[-1] if len(earlier) else first
+    return np.minimum(np.maximum(arrays.steps.start, np.r_[first, ends[:-1]]), ends), ends
+
+
+def _device_spans(arrays: Arrays, device: DeviceActivity) -> list[Span] | None:
+    """None if the host keeps pace over the whole capture, as single steps differ either way."""
+    marked = arrays.steps
+    complete = np.array([state == "complete" for state in marked.states], np.bool_)
+    if not complete.any():
+        return None
+    starts, ends = device_edges(arrays, device)
+    if (ends - starts)[complete].sum() <= _AHEAD * (marked.end - marked.start)[complete].sum():
+        return None
+    waits = device.exposed_comm.within(starts, ends).tolist()
+    return [Span(ns, ns - waited) for ns, waited in zip((ends - starts).tolist(), waits, strict=True)]
 
 
 def device_pace(arrays: Arrays) -> int | None:
@@ -125,14 +151,14 @@ def device_pace(arrays: Arrays) -> int | None:
     look much shorter than steps are in the long run.
     """
     marked = arrays.steps
-    columns = (marked.end.tolist(), (marked.end - marked.start).tolist(), work_ends(arrays).tolist())
+    columns = (marked.end.tolist(), (marked.end - marked.start).tolist(), _work_ends(arrays).tolist())
     ends = sorted(row for *row, state in zip(*columns, marked.states, strict=True) if state == "complete")
     if len(ends) < 2 or _NO_WORK in (ends[0][2], ends[-1][2]):
         return None
     # From end to end, since a lag that stays the same costs nothing.
     on_host, on_device = (ends[-1][column] - ends[0][column] for column in (0, 2))
     pace = int(on_device) // (len(ends) - 1)
-    return pace if on_device > on_host and pace > AHEAD * fmean(duration for _, duration, _ in ends) else None
+    return pace if on_device > on_host and pace > _AHEAD * fmean(duration for _, duration, _ in ends) else None
 
 
 def extent(connection: Connection) -> tuple[int, int] | None:

@@ -28,6 +28,7 @@ from stepscope.diagnosis.claims import settle
 from stepscope.diagnosis.device_costs import uses_device
 from stepscope.diagnosis.finding import Check, Finding, Unavailable, Verdict
 from stepscope.diagnosis.teams import has_several_ranks
+from stepscope.diagnosis.traced_cause import with_traced_cause
 from stepscope.trace.notices import MIXTURES
 
 
@@ -66,7 +67,8 @@ RULES = (
 
 def diagnose(job: Job) -> tuple[list[Finding], list[Check]]:
     """Return the findings, a hang first and then the costliest, and what was looked for."""
-    verdicts, checks = [], []
+    verdicts: list[Verdict] = []
+    checks = []
     for rule in RULES:
         try:
             if rule.has_input(job) and (verdict := _apply(rule, job)) is not None:
@@ -74,7 +76,7 @@ def diagnose(job: Job) -> tuple[list[Finding], list[Check]]:
                 checks.append(Check(rule.kind, rule.subject, notes=verdict.notes))
         except Unavailable as reason:
             checks.append(Check(rule.kind, rule.subject, str(reason)))
-    return sorted(settle(verdicts), key=_urgency), checks
+    return sorted(settle(with_traced_cause(job, verdicts)), key=_urgency), checks
 
 
 def _apply(rule: Rule, job: Job) -> Verdict | None:

@@ -88,9 +88,12 @@ def _overlap(one: Claim, other: Claim) -> bool:
 
 
 def _explains_lateness(cause: Claim, lateness: Claim) -> bool:
-    """What only the late ranks lose makes them late, whichever phase a trace puts it in. What all lose does not."""
+    """What only the late ranks lose makes them late, whichever phase a trace puts it in.
+
+    What others lose too may do so in its own phase, as the late ranks may lose more of it."""
     theirs = cause.ranks is None or set(cause.ranks) <= set(lateness.ranks or ())
-    return theirs or (cause.phase is not None and _overlap(cause, lateness))
+    elsewhere = lateness.in_operators and cause.cause.startswith("host")
+    return theirs or (cause.phase is not None and _overlap(cause, lateness) and not elsewhere)
 
 
 def _reduced(finding: Finding, lost: dict[str, float]) -> Finding | None:

@@ -30,6 +30,8 @@ class Loss:
     rank: int
     own: float
     own_step: float
+    ahead: bool
+    """Its host runs ahead, so `own_step` is its device's."""
     phases: dict[str, float]
     """The shares of `own`."""
     steps: list[StepGaps]
@@ -54,7 +56,8 @@ class Loss:
         return [Claim(self.ranks, phase, cause, share * self.cost / 1e6) for phase, share in self.phases.items()]
 
     def in_words(self) -> str:
-        return f"{ms(self.own)} of {'its own' if self.several_ranks else 'each'} {ms(self.own_step)} step"
+        step = f"{ms(self.own_step)} step{' on the device' if self.ahead else ''}"
+        return f"{ms(self.own)} of {'its own' if self.several_ranks else 'each'} {step}"
 
     def calls(self, site: Site) -> str:
         each = site.calls / self.gaps.steps
@@ -88,7 +91,8 @@ def measure(job: Job, part: Part, *, also_ends: str = "") -> Loss | None:
         ranks=sorted(rank for rank, ns in by_rank.items() if ns + also[rank] >= by_rank[worst] / 2),
         rank=worst,
         own=by_rank[worst],
-        own_step=fmean(step[worst].duration_ns for step in steps if worst in step),
+        own_step=fmean(step[worst].span.ns for step in steps if worst in step),
+        ahead=any(step[worst].device_span for step in steps if worst in step),
         phases={phase: ns / phases.total() for phase, ns in phases.items()},
         steps=own_steps,
         gaps=max((gaps for gaps in figures.gaps if gaps.window in windows), key=lambda gaps: gaps.steps),

@@ -53,6 +53,8 @@ class Claim:
     """This part of the finding's cost."""
     apart_from: Collection[str] = ()
     """Kinds whose time it is known not to be, though the rest may overlap."""
+    in_operators: bool = False
+    """Of a rank's lateness: it is not in code that holds up the others' hosts as well."""
 
 
 @dataclass(frozen=True)

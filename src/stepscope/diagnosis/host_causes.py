@@ -16,9 +16,9 @@ from stepscope.analysis.ranks import RankFigures
 from stepscope.analysis.steplog.stretch import GIL_NS, Stretch
 from stepscope.diagnosis import shared_pauses
 from stepscope.diagnosis.cause import FAR_MORE, SURE_HITS, Cause, Group
+from stepscope.diagnosis.logged_steps import as_traced
 from stepscope.diagnosis.loop_causes import measure_loop
 from stepscope.diagnosis.older_causes import date_causes
-from stepscope.diagnosis.slowdown import current_habits
 
 _LETS_GO = re.compile(r"time\.sleep|(os|posix|select|socket)\.\w+|\.(read\w*|write\w*|flush|recv\w*|sendall)")
 """Calls that release the GIL, so that samples miss none of them."""
@@ -31,10 +31,11 @@ _LEAST_UNNAMED_NS = 5e6
 def find_causes(job: Job) -> Group:
     """For each rank that could be checked."""
     traced = {figures.rank: figures for figures in job.ranks if _pauses(figures) is not None}
-    logged = current_habits(job)
+    logs = as_traced(job)
+    logged = {rank.rank: rank.habits for rank in logs if rank.habits}
     on_device = {rank.rank for rank in job.log.ranks if not rank.on_cpu} if job.log else set()
     on_device |= {each.rank for each in job.ranks if each.device != "cpu" or each.device_time}
-    usual = {rank.rank: rank.usual for rank in job.log.ranks} if job.log else {}
+    usual = {rank.rank: rank.usual for rank in logs}
     causes = {
         rank: _collected(list(_of_rank(rank, traced.get(rank), logged.get(rank), usual.get(rank), rank in on_device)))
         for rank in sorted(traced.keys() | logged.keys())
@@ -63,7 +64,7 @@ def _of_rank(
         habit = waiting.pop(0)
         cause = replace(blank, cause=habit.cause, phase=habit.phase, ns=habit.ns, habit=habit)
         if habits and habit.rhythm:
-            cause = replace(cause, step_ns=habits.step_ns)
+            cause = replace(cause, step_ns=habit.step_ns or habits.step_ns)
         pause = _take_pause(habit, pauses)
         if habits and pause and not habit.rhythm:
             stray = _is_brief(pause) and not habit.sure and habit.hits < SURE_HITS

@@ -14,6 +14,7 @@ from stepscope.diagnosis.claims import CAUSES
 from stepscope.diagnosis.finding import Claim, Finding, Unavailable, Verdict
 from stepscope.diagnosis.host_causes import find_causes
 from stepscope.diagnosis.input_bound import is_worth_reporting
+from stepscope.diagnosis.logged_steps import as_traced
 from stepscope.diagnosis.unlike_ranks import UnlikeRanks
 
 KINDS = {CODE: "slow_host_code", GC: "gc_pause", COMPILE: "recompile"}
@@ -57,12 +58,16 @@ def _diagnose(job: Job, cause: str) -> Verdict:
             groups.setdefault(key, {}).setdefault(each.rank, []).append(each)
     unnamed = [each for each in causes if each.doubt in ("brief", "unsampled", "off_core")]
     findings, claims, counted, unlike = [], [], set[int](), UnlikeRanks(job, by_rank)
+    logged = {own.rank for own in as_traced(job) if own.habits} if groups else set()
     for sort, whole in groups.items():
         nameless = [each for each in unnamed if sort and sort[:2] == (each.phase, True)]
         parts = unlike.divide(whole) if sort and sort[1] else [whole]
-        found = list(_findings(unlike, parts, nameless, by_rank.keys()))
+        # A few traced steps cannot show that a rank is without what a log sees come and go.
+        is_logged_rhythm = all(each.habit and each.rhythm for own in whole.values() for each in own)
+        checked = logged if is_logged_rhythm else by_rank.keys()
+        found = list(_findings(unlike, parts, nameless, checked))
         if not found and len(parts) > 1:  # each part may be too small alone
-            found = list(_findings(unlike, [whole], nameless, by_rank.keys()))
+            found = list(_findings(unlike, [whole], nameless, checked))
         for finding, group, joined in found:
             findings.append(finding)
             counted.update(map(id, joined))
@@ -103,18 +108,18 @@ def _other_kinds(group: Group, by_rank: Group) -> list[str]:
 def _join_alike(group: Group, unnamed: list[Cause]) -> list[Cause]:
     """Samples name a short pause on some ranks only. One whose trace has as much is not waiting for those."""
     most = max(sum(each.ns for each in own) for own in group.values())
-    traced = max(sum(map(_as_traced, own)) for own in group.values())
+    traced = max(sum(map(_traced_ns, own)) for own in group.values())
     joined = []
     for each in unnamed:
         known = sum(other.ns for other in group.get(each.rank, ()))
-        if 3 * known < most and known + _as_traced(each) >= ALIKE * traced:
+        if 3 * known < most and known + _traced_ns(each) >= ALIKE * traced:
             ns = min(each.ns, most - known - 1)  # so that the finding keeps its name
             group.setdefault(each.rank, []).append(replace(each, ns=ns, doubt=None))
             joined.append(each)
     return joined
 
 
-def _as_traced(cause: Cause) -> float:
+def _traced_ns(cause: Cause) -> float:
     return max(cause.ns, cause.part * cause.pause.ns if cause.pause else 0)
 
 

@@ -26,6 +26,8 @@ class Difference(NamedTuple):
     evidence: str
     cause: str
     """code, shared, operator, device, host or shapes."""
+    in_operators: bool = False
+    """Most of it is known to be in kernels, or on a CPU in the model's operators."""
 
     @property
     def phase(self) -> str:
@@ -62,7 +64,7 @@ def in_traces(team: Team, logs: Logs | None, rank: int, peer: int) -> Difference
     if spot and spot.ns >= gain / 3:
         function, shared = describe(spot.place), spot.shared
     if spot and function:
-        evidence += f" Stack samples of the whole run put {ms(spot.ns)} more a step in that function."
+        evidence += f" Stack samples put {ms(spot.ns)} more a step in that function."
     inside = _operator(operator) if operator else f"module {module.name}" if module else mark.name if mark else None
     if function and inside:
         evidence += f" The trace has the difference in {inside}."
@@ -81,7 +83,9 @@ def in_traces(team: Team, logs: Logs | None, rank: int, peer: int) -> Difference
         cause = "shared"
     whole = f"{'the kernels' if computes else 'the host'} of rank {rank}, in {phase_words(phase)}"
     shares = {name: float(ns / gains.sum()) for name, ns in zip(PHASES, gains, strict=True) if ns >= gain / 20}
-    return Difference(shares, function or inside or whole, evidence, cause)
+    in_layers = not function or bool(spot and spot.place.name and (spot.place.name.call or "").startswith("torch.nn."))
+    in_operators = computes or (not team.on_device and operator is not None and in_layers and phase != "data")
+    return Difference(shares, function or inside or whole, evidence, cause, in_operators)
 
 
 def in_logs(logs: Logs, rank: int, peer: int, excess_ns: float) -> Difference:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from stepscope.analysis.job import Job
+from stepscope.analysis.ranks import RankFigures
 from stepscope.analysis.steplog.blame import surely_loads
 from stepscope.analysis.steplog.job import JobLog
 from stepscope.analysis.steplog.stretch import Place, Stretch, follower
@@ -15,6 +16,7 @@ from stepscope.diagnosis import input_bound, slowdown
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
 from stepscope.diagnosis.logged import describe, function_at, functions, too_short
+from stepscope.diagnosis.logged_steps import as_traced, latest
 from stepscope.trace.notices import counted
 
 _LEAST_STEPS = 30
@@ -40,20 +42,24 @@ def diagnose(job: Job) -> Verdict:
         if not traced.findings:
             logged = _from_log(job, job.log, traced=True)
             return Verdict(logged.findings, traced.notes + logged.notes)
-    findings = (_corrected(job, _with_function(job, job.log, finding)) for finding in traced.findings)
+    findings = (_corrected(job, _with_function(job, finding)) for finding in traced.findings)
     return Verdict([finding for finding in findings if finding], traced.notes)
 
 
-def _with_function(job: Job, log: JobLog, finding: Finding) -> Finding:
+def _with_function(job: Job, finding: Finding) -> Finding:
     """A trace without stacks knows at most which functions the loader calls. Samples show the slow one."""
-    loading = next(figures.loading for figures in job.ranks if figures.rank in finding.ranks)
-    usual = next((rank.usual for rank in log.ranks if rank.rank in finding.ranks), None)
+    worst = max((figures for figures in job.ranks if figures.rank in finding.ranks), key=_traced_stall)
+    loading, usual = worst.loading, next((rank.usual for rank in as_traced(job) if rank.rank == worst.rank), None)
     if usual is None or loading is None or loading.mode == "workers" or not (places := _slow_places(usual)):
         return finding
     name = places[0].name
     if len(places) == 1 and name and re.fullmatch(rf"{re.escape(name.text)} \([^()]*\)", finding.where):
         return finding
     return replace(finding, where=_either(places, usual))
+
+
+def _traced_stall(figures: RankFigures) -> float:
+    return fmean(step.breakdown.input_stall_ns for step in figures.complete_steps)
 
 
 def _slow_places(usual: Stretch) -> list[Place]:
@@ -91,13 +97,13 @@ def _either(places: list[Place], usual: Stretch) -> str:
 
 def _corrected(job: Job, finding: Finding) -> Finding | None:
     """On a CPU nothing hides a wait, so the log's many steps say more than the few traced ones."""
-    habits = slowdown.current_habits(job)
+    habits = {rank.rank: rank.habits for rank in as_traced(job)}
     traced = [each for each in job.ranks if each.rank in finding.ranks and each.device == "cpu"]
     logged = [own for each in traced if (own := habits.get(each.rank)) and own.data_ns is not None]
     if len(logged) < len(finding.ranks):
         return finding
     stall = max(own.data_ns or 0 for own in logged)
-    seen = max(fmean(step.breakdown.input_stall_ns for step in each.complete_steps) for each in traced)
+    seen = max(map(_traced_stall, traced))
     cost, step_ns = min(finding.cost_ms * 1e6 + max(stall - seen, 0), stall), logged[0].step_ns
     if abs(cost / 1e6 - finding.cost_ms) < 0.05 * finding.cost_ms:
         return finding
@@ -109,16 +115,18 @@ def _corrected(job: Job, finding: Finding) -> Finding | None:
 
 def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     """`traced` if traces were checked, and showed no such wait."""
-    ranks = [rank for rank in log.ranks if rank.calm_steps >= _LEAST_STEPS]
+    ranks = latest(job, _LEAST_STEPS)
     if not ranks:
         raise Unavailable(too_short(log, _LEAST_STEPS))
     stalls = {rank.rank: rank.steady_data_ns or 0 for rank in ranks}
     worst = max(ranks, key=lambda rank: stalls[rank.rank])
     if all(rank.steady_data_ns is None for rank in ranks):
         raise Unavailable('the step log shows no data phase; put stepscope.mark("data") around your loading')
-    # A log that ends early may not reach the steps with the wait.
-    step_ns, stall = max(fmean(rank.usual.mean_ns for rank in ranks), worst.usual.mean_ns), stalls[worst.rank]
-    busy = {rank.rank: rank.usual.unhindered_ns for rank in ranks}
+    # The one longest wait, which the stalls leave out, is in the step of each rank that waited for it.
+    longest = {rank.rank: rank.usual.phases.get("data", 0) - stalls[rank.rank] for rank in ranks}
+    busy = {rank.rank: rank.usual.unhindered_ns - longest[rank.rank] for rank in ranks}
+    own_step_ns, stall = max(worst.usual.mean_ns - max(longest.values()), busy[worst.rank]), stalls[worst.rank]
+    step_ns = max(fmean(rank.usual.mean_ns for rank in ranks) - max(longest.values()), own_step_ns, *busy.values())
     cost = max(busy.values()) - max(busy[rank] - stalls[rank] for rank in busy)
     if not input_bound.is_worth_reporting(cost, step_ns):
         return Verdict([], [])
@@ -131,10 +139,10 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     if estimated and sum(sampled.hits for sampled in places.values()) < _LEAST_HITS:
         raise Unavailable('the step log has too few stack samples; put stepscope.mark("data") around your loading')
     if (slowed := slowdown.found(job)) and slowed.phase == "data":
-        return Verdict([], [])  # the mean is of both sides of it
+        return Verdict([], [])  # the wait is that finding's
     evidence = (
         f"{f'On rank {worst.rank}, the' if len(log.ranks) > 1 else 'The'} loop waited for a batch for "
-        f"{'about ' if estimated else ''}{ms(stall)} of each {ms(worst.usual.mean_ns)} step "
+        f"{'about ' if estimated else ''}{ms(stall)} of each {ms(own_step_ns)} step "
         f"(the step log's mean of {counted(worst.usual.steps, 'step')}{', from stack samples' if estimated else ''})."
     )
     if traced:

@@ -24,8 +24,8 @@ def date_causes(job: Job, causes: Group) -> Group:
         if cause.habit and not same_function(cause.where, finding.where):
             now.setdefault(_key(cause.habit), []).append(cause)
     before: dict[_Key, dict[int, Habit]] = {}
-    for log in job.log.ranks:
-        for habit in log.earlier_habits.found if log.earlier_habits and log.turn else ():
+    for log in job.log.before:
+        for habit in log.habits.found if log.habits else ():
             before.setdefault(_key(habit), {})[log.rank] = habit
     limits = {
         id(each): ns

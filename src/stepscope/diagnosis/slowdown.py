@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from stepscope.analysis.hostcode.figures import Habits
 from stepscope.analysis.job import Job
 from stepscope.analysis.steplog.blame import Blame, Rise, assign
 from stepscope.analysis.steplog.changes import LEAST_STEPS
@@ -82,15 +81,6 @@ def found(job: Job) -> Finding | None:
     except Unavailable:
         return None
     return verdict.findings[0] if verdict and verdict.findings else None
-
-
-def current_habits(job: Job) -> dict[int, Habits]:
-    """By rank, from the side of a slowdown that the traces are of. Without traces, from before it."""
-    finding = found(job)
-    earlier = finding is not None and not is_traced(job, finding.first_step or 0)
-    ranks = job.log.ranks if job.log else []
-    habits = {rank.rank: rank.earlier_habits if earlier and rank.turn else rank.habits for rank in ranks}
-    return {rank: own for rank, own in habits.items() if own is not None}
 
 
 def is_traced(job: Job, first_step: int) -> bool:

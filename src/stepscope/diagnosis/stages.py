@@ -11,6 +11,7 @@ from stepscope.analysis.job import Job
 from stepscope.diagnosis import imbalance
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Claim, Finding, Verdict
+from stepscope.diagnosis.logged_steps import as_traced
 from stepscope.diagnosis.teams import caveats, compared_by_rank, step_words
 from stepscope.trace.notices import counted, numbered
 
@@ -89,7 +90,7 @@ def diagnose(job: Job) -> Verdict | None:
 
 def _logged_lead(job: Job, ranks: list[int], rank: int) -> tuple[float, float] | None:
     """Over the mean, and the log's step. Ranks that share cores differ by chance, but not in CPU time."""
-    logs = logs_of(job.log.ranks, ranks) if job.log else None
+    logs = logs_of(as_traced(job), ranks)
     if logs is None or (cpu := logs.series("cpu")) is None:
         return None
     return float(cpu[list(logs.logs).index(rank)].mean() - cpu.mean()), logs.step_ns

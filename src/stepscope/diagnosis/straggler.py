@@ -69,7 +69,7 @@ def diagnose(job: Job) -> Verdict:
     judged = [(team, *judge(job, team, logs)) for team, logs in comparable(job)]
     notes = [note + caveats(job, 0) for team, _, note in judged if note][:3]
     slowed = slowdown.found(job)
-    # The log's means are of both sides of a slowdown, so they would show that again.
+    # The log alone cannot tell a rank's older lateness from the beginnings of its slowdown.
     dated = set(slowed.ranks) if slowed else set()
     found = [(team, each) for team, each, _ in judged if each and (each.traced or dated.isdisjoint(each.ranks))]
     if not found:
@@ -92,7 +92,10 @@ def diagnose(job: Job) -> Verdict:
         advice=_ADVICE[difference.cause].format(ranks=ranks, peer=worst.peer),
     )
     total = sum(difference.phases.values())
-    claims = [Claim(finding.ranks, phase, "", finding.cost_ms * s / total) for phase, s in difference.phases.items()]
+    claims = [
+        Claim(finding.ranks, phase, "", finding.cost_ms * share / total, in_operators=difference.in_operators)
+        for phase, share in difference.phases.items()
+    ]
     return Verdict([finding], notes, [claims])
 
 
@@ -112,7 +115,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
     always = team.on_device and team.share_last(late.ranks) >= 0.9 and cost >= 0.05 * team.step_ns
     if not (always or matters(cost, team.step_ns)):
         return None, _single_step(team)
-    if team.numbers == [-1]:
+    if not traced_steps(team):
         return None, f"Rank {rank} keeps the others waiting for {ms(cost)} of the trace; mark steps for a verdict."
     late_in = int((late.excess >= excess / 3).sum())
     if late_in < (0.6 if always else 0.75) * steps:
@@ -141,7 +144,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
             return None, None
     if logged is not None and logs is not None:
         cost, step = min(cost * logged / excess, 0.98 * logs.step_ns), logs.step_ns
-        evidence += f" The step log agrees, and the cost goes by its {len(logs.steps):,} steps of {ms(step)}."
+        evidence += f" The step log agrees, and the cost goes by its {logs.mean_of:,} steps of {ms(step)}."
     elif not _steady(team, cost):
         return None, None
     if not (always or matters(cost, step)):
@@ -153,7 +156,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
 
 def _single_step(team: Team) -> str | None:
     waits = team.wait.sum(1)
-    if len(team.cells) > 1 or team.numbers == [-1] or not matters(float(waits.mean()), team.step_ns):
+    if len(team.cells) > 1 or not traced_steps(team) or not matters(float(waits.mean()), team.step_ns):
         return None
     rank = team.latest_first[0]
     return (
@@ -258,7 +261,7 @@ def _from_logs(logs: Logs) -> Straggler | None:
     excess, rank, peer = max(candidates)
     evidence = (
         f"Rank {rank} works for {ms(excess)} longer than any of its peers in a {ms(logs.step_ns)} step "
-        f"(the mean of the step log's {len(logs.steps):,} steps)."
+        f"(the mean of the step log's {logs.mean_of:,} steps)."
     )
     lead, second = max(_runner_up(own, rank) for own in _own_times(logs))
     evidence += _slower_too(second, lead, logs.step_ns)

@@ -10,6 +10,7 @@ from stepscope.analysis.collectives.logged import LEAST_STEPS, Logs, logs_of
 from stepscope.analysis.job import Job
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Unavailable
+from stepscope.diagnosis.logged_steps import as_traced
 from stepscope.diagnosis.savings import reaches
 
 _THRESHOLDS = ((0.25, 0.1e6), (0.10, 2e6), (0.05, 10e6))
@@ -36,7 +37,7 @@ def whole_captures(job: Job) -> list[Waiting]:
 
 def comparable(job: Job) -> list[tuple[Team | None, Logs | None]]:
     """Each set of peers, by its traces, its step logs, or both."""
-    logs = job.log.ranks if job.log else []
+    logs = as_traced(job)
     found: list[tuple[Team | None, Logs | None]] = [(team, logs_of(logs, team.ranks)) for team in job.teams]
     if len(job.ranks) > 1:
         if found:
@@ -47,6 +48,8 @@ def comparable(job: Job) -> list[tuple[Team | None, Logs | None]]:
             raise Unavailable("the ranks have no complete step in common")
         raise Unavailable("no two of these ranks do the same work")
     if (everyone := logs_of(logs, None)) is None:
+        if len(logs) < 2 and job.log and job.log.short_ranks:
+            raise Unavailable("the step logs differ in length too much")
         raise Unavailable(f"the step logs have fewer than {LEAST_STEPS} undisturbed steps in common")
     if not (everyone.on_cpu and everyone.in_lockstep):
         raise Unavailable("that takes traces of several ranks")
@@ -80,7 +83,8 @@ def traced_steps(team: Team | None) -> int | None:
 def caveats(job: Job, steps: int | None) -> str:
     """`steps` is how many traced ones it rests on, or None if it rests on the step logs."""
     text = " This rests on a single traced step." if steps == 1 else ""
-    if job.world_size and len(job.ranks if steps is not None else job.log.ranks if job.log else []) < job.world_size:
+    logged = len(job.log.ranks) - len(job.log.short_ranks) if job.log else 0
+    if job.world_size and (logged if steps is None else len(job.ranks)) < job.world_size:
         text += " Ranks that were not recorded may be later still, and a fix would then return less."
     if any(notice.kind == "guessed_ranks" for notice in job.notices):
         text += " The ranks' numbers are guessed from the order of their GPUs, as nsys gives none."

@@ -7,12 +7,13 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import NamedTuple
 
-from stepscope.analysis.hostcode.figures import CODE
+from stepscope.analysis.hostcode.figures import CODE, Habits
 from stepscope.analysis.hostcode.habits import MOST_FUNCTIONS
 from stepscope.analysis.hostcode.sorts import function_name, is_within, same_function
 from stepscope.analysis.job import Job
 from stepscope.analysis.pairing import pair_steps
 from stepscope.diagnosis.cause import ALIKE, Cause, Group, is_well_sampled
+from stepscope.diagnosis.logged_steps import as_traced
 
 _SCATTER = 0.2
 """Of a step's work. Ranks that do the same differ by this much in a few steps."""
@@ -31,8 +32,9 @@ class UnlikeRanks:
     def __init__(self, job: Job, causes: Group) -> None:
         self._job, self._causes = job, causes
         self._traced = {figures.rank for figures in job.ranks if figures.pauses}
-        logs = job.log.ranks if job.log else []
-        self._habits = {log.rank: [each for each in (log.habits, log.earlier_habits) if each] for log in logs}
+        self._habits: dict[int, list[Habits]] = {}
+        for log in (job.log.after + job.log.before or job.log.ranks) if job.log else ():
+            self._habits.setdefault(log.rank, []).extend([log.habits] if log.habits else [])
 
     def divide(self, group: Group) -> list[Group]:
         """Into what some ranks run on top, and what all run. Any other difference leaves the group whole.
@@ -109,7 +111,7 @@ class UnlikeRanks:
             if rank in step and not step.keys() <= faulty
         ]
         if not busy and self._job.log is not None and phase != "backward":
-            logged = {each.rank: each.usual.unhindered_ns for each in self._job.log.ranks}
+            logged = {each.rank: each.usual.unhindered_ns for each in as_traced(self._job)}
             busy = [logged] if rank in logged and not logged.keys() <= faulty else []
         if not busy:
             return 0.0

@@ -221,6 +221,8 @@ def _notes(log: JobLog) -> list[str]:
     if lossy := [rank for rank in log.ranks if rank.lost_steps]:
         lost = counted(max(rank.lost_steps for rank in lossy), "step")
         notes.append(f"The log of {numbered('rank', [rank.rank for rank in lossy])} lacks up to {lost}.")
+    if short := sorted(log.short_ranks):
+        notes.append(f"The log of {numbered('rank', short)} is much shorter, and is not compared with the rest.")
     if exact := [rank.exact_from for rank in log.ranks if rank.exact_from is not None]:
         notes.append(f"Steps before {max(exact)} are kept as sums of several.")
     if not any(rank.calm_steps for rank in log.ranks):

@@ -54,6 +54,11 @@ class Logs:
         return float(np.mean([log.usual.mean_ns for log in self.logs.values()]))
 
     @property
+    def mean_of(self) -> int:
+        """How many steps the means are of, which may be more than `steps`."""
+        return min(log.usual.steps for log in self.logs.values())
+
+    @property
     def in_lockstep(self) -> bool:
         """Whether they look like replicas that wait for one another, where no trace tells."""
         means = [log.usual.mean_ns for log in self.logs.values()]

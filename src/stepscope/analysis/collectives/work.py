@@ -8,7 +8,7 @@ import numpy as np
 
 from stepscope.analysis.arrays import Arrays, DeviceEvents
 from stepscope.analysis.collectives.figures import Site, Work
-from stepscope.analysis.steps import Step, work_ends
+from stepscope.analysis.steps import Step, device_edges
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
 from stepscope.trace.frames import FRAME, is_plumbing
 from stepscope.trace.intervals import Ints, Spans
@@ -45,7 +45,7 @@ def measure_work(
 ) -> Work:
     """`extent` stands in for a step if there is none."""
     if steps:
-        starts, ends = _edges(arrays, device)
+        starts, ends = device_edges(arrays, device)
         numbers, complete = np.array([step.number for step in steps]), np.array([step.complete for step in steps])
         shapes, weights = _shapes(connection, arrays), _weights(arrays)
         chosen = f"step_id IN ({', '.join(map(str, arrays.steps.id[complete])) or 'NULL'})"
@@ -77,16 +77,6 @@ def _weights(arrays: Arrays) -> int:
     rows = arrays.host.rows(lambda sort: sort.kind == "operator" and sort.name == "torch::autograd::AccumulateGrad")
     counts = np.bincount(arrays.steps.at(arrays.host.start[rows]) + 1, minlength=len(arrays.steps.id) + 1)
     return int(np.median(counts[1:]))
-
-
-def _edges(arrays: Arrays, device: DeviceActivity | None) -> tuple[Ints, Ints]:
-    ends = np.maximum.accumulate(np.maximum(arrays.steps.end, work_ends(arrays)))
-    first = arrays.steps.start[0]
-    if device is not None:  # it may still be at work on what came before the first step
-        begun = arrays.device.start[arrays.device.step == 0]
-        earlier = device.busy & Spans.of([first], [begun[0] if len(begun) else first])
-        first = earlier.ends[-1] if len(earlier) else first
-    return np.minimum(np.maximum(arrays.steps.start, np.r_[first, ends[:-1]]), ends), ends
 
 
 def _by_launch(work: DeviceEvents, starts: Ints, ends: Ints, compute: Ints) -> Ints:

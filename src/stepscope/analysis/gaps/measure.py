@@ -49,7 +49,8 @@ def measure_gaps(
 
     causes = {cause: by_phase(spans) for cause, spans in idle.spans.items()}
     steps = list(steps)
-    for index, copies in enumerate(by_phase(held_up)):
+    ahead = any(step.device_span for step in steps)
+    for index, copies in enumerate(_by_launch(work, held_up, host, len(steps)) if ahead else by_phase(held_up)):
         own = {cause: each[index] for cause, each in causes.items() if each[index]}
         breakdown = replace(steps[index].breakdown, input_stall_ns=sum(own.get("data", {}).values()))
         steps[index] = replace(steps[index], breakdown=breakdown, gaps=StepGaps(own, copies, int(launches[index])))
@@ -92,6 +93,21 @@ def _held_up(work: Work, syncs: Syncs, device: DeviceActivity) -> Spans:
     blocking = rows[work.queued(work.end[rows] - 1) > 0]
     awaited = Spans.of(work.start[rows], work.end[rows]) & syncs.spans
     return (awaited | Spans.of(work.start[blocking], work.end[blocking])) - device.compute - device.comm
+
+
+def _by_launch(work: Work, held_up: Spans, host: HostActivity, steps: int) -> list[dict[str, int]]:
+    """By the step and phase that launched each copy. A host that runs ahead is long past them when the copy runs."""
+    rows = np.flatnonzero(transfers(work) & (work.step >= 0))
+    rows = rows[np.argsort(work.start[rows], kind="stable")]
+    # Of copies that run side by side, the first has the time.
+    ends = np.maximum.accumulate(work.end[rows])
+    starts = np.maximum(work.start[rows], np.r_[work.start[rows[:1]], ends[:-1]])
+    costs = held_up.within(starts, ends)
+    sums = {
+        phase: np.bincount(work.step[rows], costs * spans.holds(work.called[rows]), steps)
+        for phase, spans in host.phases.items()
+    }
+    return [{phase: int(ns[index]) for phase, ns in sums.items() if ns[index]} for index in range(steps)]
 
 
 def _copy_sites(calls: Calls, work: Work, held_up: Spans, counted: Flags) -> list[Site]:

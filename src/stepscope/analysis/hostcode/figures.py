@@ -72,6 +72,8 @@ class Habit:
     """The library's or native function that most of it is in; for the compiler, the guard that fails."""
     is_placed: bool = True
     """False for collections that may be anywhere in the step. Their `where` is a guess, or holds only some."""
+    step_ns: float | None = None
+    """The mean step, if it is measured on other steps than the `Habits` that hold it."""
 
 
 @dataclass(frozen=True)

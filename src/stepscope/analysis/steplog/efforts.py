@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analysis.steplog.log import Floats, Log
-from stepscope.trace.intervals import Ints
+from stepscope.trace.intervals import Flags, Ints
 
 _MOST_STEPS = 512
 
@@ -25,7 +25,7 @@ class Efforts:
     tokens: Floats
 
 
-def measure_efforts(log: Log) -> Efforts:
-    chosen = np.flatnonzero(log.calm & (log.steps == 1))[-_MOST_STEPS:]
+def measure_efforts(log: Log, among: Flags) -> Efforts:
+    chosen = np.flatnonzero(among & log.calm & (log.steps == 1))[-_MOST_STEPS:]
     names = "duration_ns", "cpu_ns", "gc_ns", "data_ns", "tokens"
     return Efforts(log.position[chosen], *(log.rows[name][chosen].astype(np.float64) for name in names))

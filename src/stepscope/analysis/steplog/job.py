@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from stepscope.analysis.steplog.changes import LEAST_BEFORE, LEAST_SLOW
 from stepscope.analysis.steplog.log import Log, read_log
-from stepscope.analysis.steplog.ranks import RankLog, Turn, reduce_log
+from stepscope.analysis.steplog.ranks import RankLog, Turn, narrowed, reduce_log
 from stepscope.analysis.steplog.series import Series, join, thin
 from stepscope.analysis.steplog.stretch import Stretch, measure
 from stepscope.executor.base import Executor, Failure, Task
@@ -24,6 +24,7 @@ from stepscope.trace.notices import Notice
 
 _MOST_COMPARED = 5000
 """Rows on each side of a change."""
+_LEAST_COVERED = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ class JobLog:
     series: Series
     turn: Turn | None
     contrasts: list[Contrast]
+    before: list[RankLog]
+    """Each rank with the figures of its steps before the turn alone. Empty without a turn."""
+    after: list[RankLog]
+    """Likewise, from the turn on; if that has ended, from its end."""
+
+    @cached_property
+    def short_ranks(self) -> set[int]:
+        """Those whose means are of other steps than the rest's, as when storage filled up.
+
+        A rank that waits for no other may have fewer steps in the same time, or as many in less."""
+        times = {each.rank: each.steps * each.usual.mean_ns for each in self.ranks}
+        steps, ns = _LEAST_COVERED * max(each.steps for each in self.ranks), _LEAST_COVERED * max(times.values())
+        return {each.rank for each in self.ranks if each.steps < steps and times[each.rank] < ns}
 
     @property
     def missing_ranks(self) -> int:
@@ -70,17 +84,20 @@ def read_logs(
             progress("Reading step logs", done, len(processes))
     if series is None:
         return None, notices
-    contrasts = []
+    contrasts: list[Contrast] = []
+    sides: tuple[list[RankLog], list[RankLog]] = [], []
     if (turn := _common_turn(ranks)) is not None:
-        with executor.map(Task(partial(_contrast, turn), lambda rank: _needs(rank.process)), ranks) as compared:
-            for done, (rank, contrast) in enumerate(zip(ranks, compared, strict=True), 1):
-                if isinstance(contrast, Failure):
-                    notices.append(Notice("unreadable_file", contrast.about(rank.process.folder / FOLDER)))
-                elif contrast is not None:
-                    contrasts.append(contrast)
+        with executor.map(Task(partial(_divide, turn), lambda rank: _needs(rank.process)), ranks) as compared:
+            for done, (rank, parts) in enumerate(zip(ranks, compared, strict=True), 1):
+                if isinstance(parts, Failure):
+                    notices.append(Notice("unreadable_file", parts.about(rank.process.folder / FOLDER)))
+                elif parts is not None:
+                    contrasts += [parts[0]] if parts[0] else []
+                    for side, own in zip(sides, parts[1:], strict=True):
+                        side += [replace(own, process=rank.process)] if own else []
                 progress("Comparing steps", done, len(ranks))
     world_size = max(process.manifest.world_size for process in processes)
-    return JobLog(ranks, world_size, series, turn, contrasts), notices
+    return JobLog(ranks, world_size, series, turn, contrasts, *sides), notices
 
 
 def _needs(process: Process) -> list[Path]:
@@ -95,7 +112,10 @@ def _reduce(process: Process) -> tuple[RankLog, Series] | None:
 def _common_turn(ranks: list[RankLog]) -> Turn | None:
     """Of the ranks that are still slow, or else of those that were, the surest with the median start."""
     turns = [rank.turn for rank in ranks if rank.turn is not None]
-    turns = [turn for turn in turns if not turn.change.ended] or turns
+    # A log that stops within a spell cannot show the recovery that others do.
+    recovered = max((turn.change.stop for turn in turns if turn.change.ended), default=0)
+    lasting = [turn for turn in turns if not turn.change.ended and turn.change.stop > recovered]
+    turns = lasting or [turn for turn in turns if turn.change.ended]
     if not turns:
         return None
     # Ranks that wait for one another lose equally. Of those that do not, the worst matter.
@@ -107,9 +127,16 @@ def _common_turn(ranks: list[RankLog]) -> Turn | None:
     return sorted(turns, key=lambda turn: turn.change.start)[(len(turns) - 1) // 2]
 
 
-def _contrast(turn: Turn, rank: RankLog) -> Contrast | None:
+def _divide(turn: Turn, rank: RankLog) -> tuple[Contrast | None, RankLog | None, RankLog | None] | None:
+    """At the job's turn and not the rank's own, so that all ranks' figures are of the same steps."""
     if (log := read_log(rank.process.folder)) is None:
         return None
+    change = turn.change
+    sides = log.position < change.start, log.position >= (change.stop if change.ended else change.start)
+    return _contrast(turn, rank, log), narrowed(rank, log, sides[0]), narrowed(rank, log, sides[1])
+
+
+def _contrast(turn: Turn, rank: RankLog, log: Log) -> Contrast | None:
     change, ends = turn.change, log.position + log.steps
     before = np.flatnonzero(log.calm & (ends <= change.start))
     before = before[-min(max(len(before) * 3 // 4, LEAST_BEFORE), _MOST_COMPARED) :]

@@ -67,9 +67,6 @@ class RankLog:
     host: MemoryTrend | None
     device: MemoryTrend | None
     habits: Habits | None
-    """Since any lasting change."""
-    earlier_habits: Habits | None
-    """Before it."""
 
     @property
     def rank(self) -> int:
@@ -84,8 +81,7 @@ def reduce_log(process: Process, log: Log) -> RankLog:
     rows, steps = log.rows, int(log.steps.sum())
     usual = measure(log, log.usable)
     coarse, recompiles = np.flatnonzero(log.steps > 1), rows["recompiles"]
-    turn = _turn(log)
-    since = log.position >= (turn.change.start if turn and not turn.change.ended else 0)
+    every = np.ones(len(rows), np.bool_)
     return RankLog(
         process=process,
         first_step=int(rows["step"][0]),
@@ -95,28 +91,42 @@ def reduce_log(process: Process, log: Log) -> RankLog:
         lost_steps=max(int(rows["serial"][-1] + log.steps[-1]) - steps, 0),
         exact_from=int(rows["last_step"][coarse[-1]]) + 1 if len(coarse) else None,
         usual=usual,
-        steady_data_ns=_steady_data(log, usual),
+        steady_data_ns=_steady_data(log, log.usable, usual),
         recompiles=int(recompiles[recompiles >= 0].sum()) if (recompiles >= 0).any() else None,
         own_ns=int(np.maximum(rows["own_ns"], 0).sum()),
-        turn=turn,
-        efforts=measure_efforts(log),
+        turn=_turn(log),
+        efforts=measure_efforts(log, every),
         noticed=log.noticed,
         host=_trend(log, "host_bytes"),
         device=_trend(log, "device_bytes"),
-        habits=find_habits(log, since),
-        earlier_habits=find_habits(log, ~since),
+        habits=find_habits(log, every),
     )
 
 
-def _steady_data(log: Log, usual: Stretch) -> float | None:
+def narrowed(rank: RankLog, log: Log, among: Flags) -> RankLog | None:
+    """With the means, efforts and habits of these rows alone. None if none of them is calm."""
+    if not (calm := among & log.calm).any():
+        return None
+    usual = measure(log, calm)
+    return replace(
+        rank,
+        calm_steps=usual.steps,
+        usual=usual,
+        steady_data_ns=_steady_data(log, calm, usual),
+        efforts=measure_efforts(log, among),
+        habits=find_habits(log, among),
+    )
+
+
+def _steady_data(log: Log, chosen: Flags, usual: Stretch) -> float | None:
     if "data" not in usual.phases:
         return None
     if "data" in usual.estimated:
         of_data = log.is_sample & (log.details["phase"] == 0)
-        waits = np.bincount(log.row_of_detail, log.details["time_ns"] * of_data, len(log.rows))[log.usable]
+        waits = np.bincount(log.row_of_detail, log.details["time_ns"] * of_data, len(log.rows))[chosen]
     else:
-        waits = np.maximum(log.rows["data_ns"], 0)[log.usable]
-    longest = (waits * (log.steps[log.usable] == 1)).max()
+        waits = np.maximum(log.rows["data_ns"], 0)[chosen]
+    longest = (waits * (log.steps[chosen] == 1)).max()
     return usual.phases["data"] * float(1 - longest / max(waits.sum(), 1))
 
 

@@ -1,0 +1,37 @@
+"""Sets aside traced steps of a pace that the job has left. A mean of two paces is one that it never had."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from statistics import median
+
+from stepscope.analysis.ranks import RankFigures
+from stepscope.analysis.steplog.changes import LEAST_RATIO
+from stepscope.analysis.steplog.ranks import Turn
+from stepscope.analysis.steps import Step
+from stepscope.trace.notices import Notice, numbered
+
+
+def at_present_pace(ranks: list[RankFigures], turn: Turn) -> tuple[list[RankFigures], list[Notice]]:
+    """Only if there are windows of both paces, and they differ as the log's steps do."""
+    ended = turn.change.ended
+
+    def is_slow(step: Step) -> bool:
+        return turn.first_step <= step.number and not (ended and step.number > turn.last_step)
+
+    traced = [step for figures in ranks for step in figures.complete_steps]
+    usual, slow = ([step for step in traced if is_slow(step) == side] for side in (False, True))
+    if not usual or not slow or {step.window for step in usual} & {step.window for step in slow}:
+        return ranks, []
+    if median(step.span.ns for step in slow) < LEAST_RATIO * median(step.span.ns for step in usual):
+        return ranks, []
+
+    def marked(step: Step) -> Step:
+        return replace(step, state="earlier") if step.complete and is_slow(step) == ended else step
+
+    left = numbered("step", [step.number for step in (slow if ended else usual)])
+    when = "a slowdown that has ended" if ended else f"before steps became slower at step {turn.first_step}"
+    message = (
+        f"Left out of the step time and the findings: {left}, from {when}. MFU and the tables cover all traced steps."
+    )
+    return [replace(each, steps=list(map(marked, each.steps))) for each in ranks], [Notice("earlier_steps", message)]
