@@ -4,7 +4,12 @@ from device_support import Timeline
 from steplog_support import BACKWARD, MODEL, USUAL, write_job
 from support import kernel, label, launch, op, report_of, step, write
 
+from stepscope.runfolder.steplog import Name
+
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+DECODE, FETCH = (("data", Name(name, "data.py", 20, None, "time.sleep")) for name in ("decode", "fetch"))
+SAVE = ("other", Name("log_images", "train.py", 80, None, "time.sleep"))
+SLEEP = ("forward", Name("augment", "model.py", 8, None, "time.sleep"))
 
 
 def write_logs(folder, ranks, steps, more, lengths=None):

@@ -1,16 +1,10 @@
-"""No finding rests on a mean of steps that differ in pace, or that the ranks do not share. Times are milliseconds."""
+"""No finding rests on a mean of steps that differ in pace. Times are milliseconds."""
 
 import pytest
-from lockstep_support import by_kind, notes_of, write_cpu_traces, write_logs
+from lockstep_support import DECODE, FETCH, SAVE, SLEEP, by_kind, notes_of, write_cpu_traces, write_logs
 from pytest import approx
-from steplog_support import AUGMENT, LOAD, MODEL
+from steplog_support import AUGMENT, LOAD, MODEL, USUAL, write_job
 from support import kinds, report_of
-
-from stepscope.runfolder.steplog import Name
-
-DECODE, FETCH = (("data", Name(name, "data.py", 20, None, "time.sleep")) for name in ("decode", "fetch"))
-SAVE = ("other", Name("log_images", "train.py", 80, None, "time.sleep"))
-SLEEP = ("forward", Name("augment", "model.py", 8, None, "time.sleep"))
 
 
 def test_an_older_straggler_does_not_hold_a_later_slowdown(tmp_path):
@@ -39,36 +33,6 @@ def test_a_window_within_a_slowdown_that_has_ended_is_left_out(tmp_path):
     report = report_of(write_cpu_traces(tmp_path, 2, 150, more))
     assert report["findings"] == [] and "earlier_steps" in kinds(report)
     assert report["step_time"]["mean_ms"] == approx(20.3)
-
-
-def test_a_log_that_stops_within_a_slowdown_does_not_make_it_last(tmp_path):
-    write_logs(tmp_path, 4, 1000, lambda rank, n: {AUGMENT: 40 * (rank == 1 and 100 <= n < 200)}, {3: 180})
-    report = report_of(tmp_path)
-    assert report["findings"] == [] and "the job recovered" in notes_of(report)
-
-
-@pytest.mark.parametrize(("place", "traced"), [(MODEL, True), (LOAD, False), (SLEEP, False)])
-def test_a_short_log_of_a_slow_start_gets_its_rank_no_blame(tmp_path, place, traced):
-    def more(rank, number):
-        return {place: 30 * (number < 100)}
-
-    write_logs(tmp_path, 4, 500 if traced else 4000, more, {2: 120})
-    report = report_of(write_cpu_traces(tmp_path, 4, 10, more) if traced else tmp_path)
-    assert report["findings"] == []
-    assert "The log of rank 2 is much shorter, and is not compared with the rest." in report["step_log"]["notes"]
-
-
-def test_ranks_are_not_late_for_a_pause_that_a_short_log_cannot_show(tmp_path):
-    def more(rank, number):
-        return {SAVE: 500 * (number % 50 == 49)}
-
-    found = by_kind(write_cpu_traces(write_logs(tmp_path, 4, 500, more, {2: 40}), 4, 10, more))
-    assert found.keys() == {"slow_host_code"} and found["slow_host_code"]["cost_ms"] == approx(10, rel=0.1)
-
-
-def test_lateness_is_not_judged_against_a_short_log(tmp_path):
-    checks = report_of(write_logs(tmp_path, 2, 300, lambda rank, n: {}, {1: 50}))["checks"]
-    assert "differ in length" in next(each["unavailable"] for each in checks if each["kind"] == "straggler")
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -114,3 +78,85 @@ def test_one_long_stall_does_not_hide_a_steady_wait_for_data(tmp_path, ranks):
     write_logs(tmp_path, ranks, 300, lambda rank, n: {LOAD: 15 + 120_000 * (n == 50 and rank == 0)})
     found = by_kind(tmp_path)["input_bound"]
     assert (found["cost_ms"], found["cost_share"]) == approx((16, 16 / 35), rel=0.05)
+
+
+@pytest.mark.parametrize("pause", [lambda n: 200 * (n % 10 == 9), lambda n: 2.5], ids=["periodic", "steady"])
+@pytest.mark.parametrize("present", [False, True])
+def test_beside_a_slowdown_that_has_ended_only_what_goes_on_counts(tmp_path, pause, present):
+    def more(rank, number):
+        return {AUGMENT: 40 * (600 <= number < 700), SAVE: pause(number) * (number >= 700 if present else number < 600)}
+
+    found = by_kind(write_logs(tmp_path, 1, 1000, more))
+    expected = {"slow_host_code": sum(map(pause, range(10))) / 10} if present else {}
+    assert {kind: each["cost_ms"] for kind, each in found.items()} == approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("steps", [740, 850])
+def test_a_pause_too_rare_to_show_since_a_recovery_still_counts(tmp_path, steps):
+    write_logs(tmp_path, 1, steps, lambda rank, n: {SAVE: 3000 * (n % 100 == 99), AUGMENT: 40 * (600 <= n < 700)})
+    assert by_kind(tmp_path)["slow_host_code"]["cost_ms"] == approx(30, rel=0.1)
+
+
+@pytest.mark.parametrize("place", [MODEL, SLEEP, LOAD])
+@pytest.mark.parametrize("steps", [60, 300])
+def test_one_long_step_makes_no_rank_late(tmp_path, place, steps):
+    def more(rank, number):
+        return {place: 2000 * (rank == 2 and number == 30), AUGMENT: 40 * (rank == 1 and number >= 60)}
+
+    assert by_kind(write_logs(tmp_path, 4, steps, more)).keys() == ({"slowdown"} if steps > 60 else set())
+
+
+def test_one_long_step_leaves_the_cost_of_a_late_rank_alone(tmp_path):
+    write_logs(tmp_path, 4, 100, lambda rank, n: {MODEL: 15 * (rank == 1) + 5000 * (rank == 2 and n == 30)})
+    found = by_kind(tmp_path)["straggler"]
+    assert (found["ranks"], found["cost_ms"]) == ([1], approx(15, rel=0.05))
+    assert found["cost_share"] == approx(15 / 35, rel=0.05)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("ended", [False, True])
+def test_lateness_from_before_a_slowdown_counts_only_if_it_goes_on(tmp_path, traced, ended):
+    def more(rank, number):
+        return {MODEL: 15 * (rank == 2 and not (ended and number >= 60)), AUGMENT: 75 * (rank == 1 and number >= 60)}
+
+    write_logs(tmp_path, 4, 600, more)
+    found = by_kind(write_cpu_traces(tmp_path, 4, 10, more) if traced else tmp_path)
+    assert found.keys() == ({"slowdown"} if ended else {"slowdown", "straggler"})
+
+
+@pytest.mark.parametrize("older", [0, 10])
+def test_the_part_of_a_slowdown_that_waits_for_data_counts_once(tmp_path, older):
+    write_logs(tmp_path, 1, 400, lambda rank, n: {DECODE: older, FETCH: 20 * (n >= 100), AUGMENT: 50 * (n >= 100)})
+    found = by_kind(tmp_path)
+    expected = {"slowdown": 70} | ({"input_bound": older + 1} if older else {})
+    assert {kind: each["cost_ms"] for kind, each in found.items()} == approx(expected, rel=0.05)
+    assert not older or found["input_bound"]["where"].startswith("decode")
+
+
+def write_apart(folder, steps, more):
+    """Ranks that do not wait for one another."""
+    for rank, count in enumerate(steps):
+
+        def step_of(rank, number):
+            own = more(rank, number)
+            places = {place: USUAL.get(place, 0) + own.get(place, 0) for place in USUAL | own}
+            return {"places": places, "idle": sum(own.values())}
+
+        write_job(folder, count, step_of, len(steps), [rank])
+    return folder
+
+
+def test_one_rank_s_recovery_does_not_end_the_slowdown_of_another(tmp_path):
+    def more(rank, number):
+        return {SLEEP: 60 * (number >= 100 if rank else 600 <= number < 700)}
+
+    found = by_kind(write_apart(tmp_path, [1000, 400], more))["slowdown"]
+    assert (found["ranks"], found["first_step"]) == ([1], 100)
+
+
+def test_a_rank_too_slow_to_reach_another_s_slowdown_is_still_judged(tmp_path):
+    def more(rank, number):
+        return {FETCH: 400} if rank else {SLEEP: 40 * (number >= 200)}
+
+    found = by_kind(write_apart(tmp_path, [800, 100], more))
+    assert found.keys() == {"slowdown", "input_bound"} and found["input_bound"]["ranks"] == [1]

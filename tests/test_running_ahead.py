@@ -1,7 +1,7 @@
 """Rank 0 keeps in step with its GPU, while the other hosts run ahead of theirs. Times are microseconds."""
 
 import pytest
-from device_support import Timeline, only, pace_ms, steps_of
+from device_support import Timeline, only, pace_ms, simulate, steps_of
 from lockstep_support import by_kind, write_gpu_traces
 from support import kernel, label, launch, report_of, step, write
 
@@ -93,3 +93,31 @@ def test_a_copy_that_runs_after_its_host_s_step_counts_in_full(tmp_path, ranks):
         found = only(report_of(tmp_path), "slow_copy")
     assert (found["cost_ms"], found["cost_share"]) == pytest.approx((20, 20 / pace_ms(copying_ahead)), rel=0.03)
     assert "step on the device" in found["evidence"]
+
+
+def test_the_staging_of_a_copy_counts_though_its_host_runs_ahead(tmp_path):
+    def staging(line):
+        call = len(line.events)
+        line.now += 10_000
+        line.enqueue(2000, "Memcpy HtoD (Pageable -> Device)", "cudaMemcpy", cat="gpu_memcpy")
+        line.now = line.free[7] + 4
+        line.events[call] |= {"ts": line.events[call]["ts"] - 10_000}
+        line.events[call] |= {"dur": line.now - line.events[call]["ts"]}
+
+    kernels = iter([1000, 1000, 30_000])
+    found = only(simulate(tmp_path, lambda line: (line.sync(), staging(line), line.run(next(kernels))), 3), "slow_copy")
+    assert found["cost_ms"] == pytest.approx(12, rel=0.02) and "step on the device" in found["evidence"]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_a_device_that_only_ends_each_step_later_keeps_pace(tmp_path, steps):
+    def body(line):
+        line.think(10_000)
+        for _ in range(100):
+            line.run(10, host=100)
+        line.run(9900)
+
+    report = simulate(tmp_path, body, steps)
+    found = only(report, "launch_bound")
+    assert found["cost_ms"] / found["cost_share"] == pytest.approx(pace_ms(body), rel=0.01)
+    assert "on the device" not in found["evidence"]

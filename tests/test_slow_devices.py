@@ -56,7 +56,20 @@ def test_an_older_straggler_stays_beside_a_slowdown_of_all_gpus(tmp_path, lead, 
     found = by_kind(write_gpu_traces(slower_from_step_100(tmp_path, 100 + lead), 4, 150, computing(160, lead)))
     assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [], "straggler": [2]}
     assert found["straggler"]["cost_ms"] == approx(lead, rel=0.05)
-    assert ("may be a part of this" in found["slowdown"]["evidence"]) != earlier
+    assert ("may overlap with this" in found["slowdown"]["evidence"]) != earlier
+
+
+@pytest.mark.parametrize("lacking", [1, 2])
+def test_an_earlier_window_that_lacks_a_rank_gets_an_older_straggler_no_blame(tmp_path, lacking):
+    write_gpu_traces(tmp_path, 4, 10, computing(100, 60))
+    (tmp_path / f"trace10-{lacking}.json").unlink()
+    found = by_kind(write_gpu_traces(slower_from_step_100(tmp_path, 160), 4, 150, computing(160, 60)))
+    assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [], "straggler": [2]}
+
+
+def test_a_straggler_far_larger_than_a_slowdown_is_not_its_cause_for_that(tmp_path):
+    found = by_kind(write_gpu_traces(slower_from_step_100(tmp_path, 300), 4, 150, computing(160, 200)))
+    assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [], "straggler": [2]}
 
 
 def test_code_on_all_hosts_does_not_explain_one_slow_gpu(tmp_path):

@@ -19,9 +19,14 @@ def at_present_pace(ranks: list[RankFigures], turn: Turn) -> tuple[list[RankFigu
     def is_slow(step: Step) -> bool:
         return turn.first_step <= step.number and not (ended and step.number > turn.last_step)
 
+    def spans_both(figures: RankFigures) -> bool:
+        """Windows are numbered within a rank, so a rank that lacks one numbers the rest differently."""
+        paces = {(step.window, is_slow(step)) for step in figures.complete_steps}
+        return len(paces) > len({window for window, _ in paces})
+
     traced = [step for figures in ranks for step in figures.complete_steps]
     usual, slow = ([step for step in traced if is_slow(step) == side] for side in (False, True))
-    if not usual or not slow or {step.window for step in usual} & {step.window for step in slow}:
+    if not usual or not slow or any(map(spans_both, ranks)):
         return ranks, []
     if median(step.span.ns for step in slow) < LEAST_RATIO * median(step.span.ns for step in usual):
         return ranks, []

@@ -13,6 +13,7 @@ from stepscope.analysis.steplog.log import Floats
 from stepscope.diagnosis import straggler
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Claim, Finding, Verdict
+from stepscope.diagnosis.logged_lateness import STAYS
 from stepscope.diagnosis.teams import caveats, comparable, step_words, traced_steps
 from stepscope.trace.notices import counted
 from stepscope.trace.schema import PHASES
@@ -75,18 +76,15 @@ class _Imbalance:
 def diagnose(job: Job) -> Verdict:
     found, notes = [], []
     for team, logs in comparable(job):
-        if logs is not None and logs.on_cpu and logs.series("cpu") is not None:
-            each = _from_logs(job, team, logs)
-        else:
-            each = _from_traces(job, team, logs)
+        each = _from_logs(job, team, logs) if logs and _tell_all(logs) else _from_traces(job, team, logs)
         if each is not None and each.cost >= max(_LEAST_SHARE * each.step, _LEAST_NS):
             if each.drifts:
                 notes = [f"{each.evidence} {_DRIFT}"]
             else:
-                found.append((team, each))
+                found.append((team, logs, each))
     if not found:
         return Verdict([], notes)
-    team, worst = max(found, key=lambda pair: pair[1].cost)
+    team, logs, worst = max(found, key=lambda each: each[-1].cost)
     where, advice = _CAUSES[worst.cause]
     finding = Finding(
         kind=KIND,
@@ -96,12 +94,16 @@ def diagnose(job: Job) -> Verdict:
         where=where,
         cost_ms=worst.cost / 1e6,
         cost_share=worst.cost / worst.step,
-        evidence=worst.evidence + caveats(job, traced_steps(team)),
+        evidence=worst.evidence + caveats(job, None if _tell_all(logs) else traced_steps(team), logs),
         advice=advice,
     )
     cause = {"gc": "host/code/gc", "shapes": "device/compute/uneven"}.get(worst.cause, "")
     parts = {cause: worst.cost - worst.beyond_mean, "turns": worst.beyond_mean}
     return Verdict([finding], [], [[Claim(worst.ranks, None, part, ns / 1e6) for part, ns in parts.items()]])
+
+
+def _tell_all(logs: Logs | None) -> bool:
+    return logs is not None and logs.on_cpu and logs.series("cpu") is not None
 
 
 def _from_logs(job: Job, team: Team | None, logs: Logs) -> _Imbalance | None:
@@ -112,7 +114,7 @@ def _from_logs(job: Job, team: Team | None, logs: Logs) -> _Imbalance | None:
     found, _ = straggler.judge(job, team, logs)
     cost = float(lead.mean()) - (_standing(cpu) if found else 0)
     shares = shares_of_lateness(cpu)
-    if shares.max() >= straggler.STAYS or cost < _LEAST_SPREAD * cpu.mean():
+    if shares.max() >= STAYS or cost < _LEAST_SPREAD * cpu.mean():
         return None
     if _explains(logs.series("gc"), cpu):
         cause = "gc"
@@ -152,7 +154,7 @@ def _from_traces(job: Job, team: Team | None, logs: Logs | None) -> _Imbalance |
     found, _ = straggler.judge(job, team, logs)
     cost = min(float(waits.mean()), 1.5 * float(np.median(waits))) - (_standing(team.work) if found else 0)
     shares = shares_of_lateness(team.work)
-    if not found and shares.max() >= straggler.STAYS and _standing(team.work) > cost / 2:
+    if not found and shares.max() >= STAYS and _standing(team.work) > cost / 2:
         return None
     if not team.on_device and not team.shapes_differ and cost < max(0.3 * team.step_ns, 20e6):
         return None
@@ -167,7 +169,7 @@ def _from_traces(job: Job, team: Team | None, logs: Logs | None) -> _Imbalance |
         f"Ranks wait {ms(float(team.group_wait.mean()))} for one another in a {step_words(job, team.step_ns)} "
         f"over {counted(len(waits), 'traced step')}. {_turns(team.work, team.ranks)}{_inputs(team, logs)}"
     )
-    ranks = _often_late(shares, team.ranks) if shares.max() < straggler.STAYS else team.ranks
+    ranks = _often_late(shares, team.ranks) if shares.max() < STAYS else team.ranks
     return _Imbalance(ranks, cost, team.step_ns, _phase(team, cause), cause, evidence)
 
 

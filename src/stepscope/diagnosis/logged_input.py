@@ -20,6 +20,7 @@ from stepscope.diagnosis.logged_steps import as_traced, latest
 from stepscope.trace.notices import counted
 
 _LEAST_STEPS = 30
+_AS_LONG = 0.9
 _LEAST_HITS, _LEAST_NAMING_HITS = 20, 3
 _IN_THE_LOADER = re.compile(r"torch\.(utils\.data|_ops|autograd\.profiler)|paddle\.io")
 _SURELY_EXPOSED = 0.5
@@ -99,12 +100,12 @@ def _corrected(job: Job, finding: Finding) -> Finding | None:
     """On a CPU nothing hides a wait, so the log's many steps say more than the few traced ones."""
     habits = {rank.rank: rank.habits for rank in as_traced(job)}
     traced = [each for each in job.ranks if each.rank in finding.ranks and each.device == "cpu"]
-    logged = [own for each in traced if (own := habits.get(each.rank)) and own.data_ns is not None]
-    if len(logged) < len(finding.ranks):
+    logged = {each.rank: own for each in traced if (own := habits.get(each.rank)) and own.data_ns is not None}
+    seen = max((_traced_stall(each) for each in traced if each.rank in logged), default=0)
+    if len(traced) < len(finding.ranks) or not logged or seen < _AS_LONG * max(map(_traced_stall, traced)):
         return finding
-    stall = max(own.data_ns or 0 for own in logged)
-    seen = max(map(_traced_stall, traced))
-    cost, step_ns = min(finding.cost_ms * 1e6 + max(stall - seen, 0), stall), logged[0].step_ns
+    stall = max(own.data_ns or 0 for own in logged.values())
+    cost, step_ns = min(finding.cost_ms * 1e6 + max(stall - seen, 0), stall), next(iter(logged.values())).step_ns
     if abs(cost / 1e6 - finding.cost_ms) < 0.05 * finding.cost_ms:
         return finding
     if not input_bound.is_worth_reporting(cost, step_ns):
@@ -127,7 +128,7 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     busy = {rank.rank: rank.usual.unhindered_ns - longest[rank.rank] for rank in ranks}
     own_step_ns, stall = max(worst.usual.mean_ns - max(longest.values()), busy[worst.rank]), stalls[worst.rank]
     step_ns = max(fmean(rank.usual.mean_ns for rank in ranks) - max(longest.values()), own_step_ns, *busy.values())
-    cost = max(busy.values()) - max(busy[rank] - stalls[rank] for rank in busy)
+    cost = max(busy.values()) - max(_left_on_short_ranks(log, step_ns), *(busy[rank] - stalls[rank] for rank in busy))
     if not input_bound.is_worth_reporting(cost, step_ns):
         return Verdict([], [])
     places = {place: sampled for place, sampled in worst.usual.places.items() if place.phase == "data"}
@@ -166,3 +167,10 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
         advice=input_bound.ADVICE[None],
     )
     return Verdict([finding], [])
+
+
+def _left_on_short_ranks(log: JobLog, step_ns: float) -> float:
+    """What they do besides loading. A log of steps at another pace, such as the warm-up's, says nothing of these."""
+    short = (own.steady for own in log.ranks if own.rank in log.short_ranks)
+    alike = (each for each in short if _AS_LONG * each.mean_ns <= step_ns)
+    return max((each.unhindered_ns - each.phases.get("data", 0) for each in alike), default=0.0)

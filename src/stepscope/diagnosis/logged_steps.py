@@ -8,15 +8,16 @@ from stepscope.analysis.hostcode.figures import CODE, Habit, Habits
 from stepscope.analysis.hostcode.habits import MOST_FUNCTIONS
 from stepscope.analysis.hostcode.sorts import same_function
 from stepscope.analysis.job import Job
-from stepscope.analysis.steplog.job import JobLog
+from stepscope.analysis.steplog.job import Contrast, JobLog
 from stepscope.analysis.steplog.ranks import RankLog
 from stepscope.diagnosis import slowdown
 from stepscope.diagnosis.cause import SURE_HITS
-from stepscope.diagnosis.finding import Finding
 
 _LEAST_PERIOD = 3
 """Steps. What comes more often may move the median, and so be the slowdown itself."""
 _PERIODS_TO_TELL = 3
+_ENOUGH_SINCE = 100
+"""Steps after a recovery."""
 
 
 def as_traced(job: Job) -> list[RankLog]:
@@ -26,18 +27,43 @@ def as_traced(job: Job) -> list[RankLog]:
     if (finding := slowdown.found(job)) is None:
         return _whole(log, _without_slowdown(log))
     if slowdown.is_traced(job, finding.first_step or 0):
-        return _whole(log, log.after)
-    later = {rank.rank: rank.habits for rank in log.after}
-    return [replace(own, habits=_still(own.habits, later.get(own.rank), finding)) for own in _whole(log, log.before)]
+        return _whole(log, _filled(log.after, log.before))
+    return _whole(log, _filled(_earlier(log, finding.where), log.after))
+
+
+def since_judged(job: Job) -> list[RankLog]:
+    """The steps after a change of pace, if `as_traced` is of those before it."""
+    if (log := job.log) is None or log.turn is None:
+        return []
+    if finding := slowdown.found(job):
+        return [] if slowdown.is_traced(job, finding.first_step or 0) else _whole(log, log.after)
+    return _whole(log, log.after) if log.turn.change.ended and not _has_settled(log) else []
 
 
 def latest(job: Job, least_steps: int) -> list[RankLog]:
-    """At the job's present pace, or failing that the one before. Only ranks with that many undisturbed steps of it."""
+    """For each rank with that many undisturbed steps at one pace, the latest such.
+
+    What a slowdown adds to the wait for data is its own, so then only the steps before it count."""
     if (log := job.log) is None:
         return []
-    choices = [log.after, log.before] if slowdown.found(job) else [_without_slowdown(log)]
-    enough = ([own for own in _whole(log, ranks) if own.calm_steps >= least_steps] for ranks in choices)
-    return next(filter(None, enough), [])
+
+    def enough(ranks: list[RankLog]) -> list[RankLog]:
+        return [own for own in _whole(log, ranks) if own.calm_steps >= least_steps]
+
+    if slowdown.found(job) is None:
+        return enough(_without_slowdown(log))
+    return _filled([] if any(map(_loads_longer, log.contrasts)) else enough(log.after), enough(log.before))
+
+
+def _loads_longer(contrast: Contrast) -> bool:
+    before, after = (side.phases.get("data", 0) for side in (contrast.before, contrast.after))
+    return after - before > max(0.1 * after, 0.02 * contrast.after.mean_ns)
+
+
+def _filled(side: list[RankLog], other: list[RankLog]) -> list[RankLog]:
+    """A rank that waits for no other may have steps on one side only."""
+    by_rank = {own.rank: own for own in (*other, *side)}
+    return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def _whole(log: JobLog, ranks: list[RankLog]) -> list[RankLog]:
@@ -45,16 +71,41 @@ def _whole(log: JobLog, ranks: list[RankLog]) -> list[RankLog]:
 
 
 def _without_slowdown(log: JobLog) -> list[RankLog]:
-    """Beside a spell that has ended, the longer side. A turn that is no finding may be the machine's, and cuts less."""
+    """A spell that has ended is left out. A turn that is no finding may be the machine's, and cuts less."""
     if log.turn is None:
         return log.ranks
     if log.turn.change.ended:
-        return max(log.after, log.before, key=lambda side: sum(own.calm_steps for own in side))
+        return _filled(_recovered(log), log.before) if _has_settled(log) else _filled(_earlier(log, None), log.after)
     later = {own.rank: own.habits for own in log.after}
     return [replace(own, habits=later.get(own.rank, own.habits)) for own in log.ranks]
 
 
-def _still(earlier: Habits | None, later: Habits | None, finding: Finding) -> Habits | None:
+def _has_settled(log: JobLog) -> bool:
+    before, after = (max((own.calm_steps for own in side), default=0) for side in (log.before, log.after))
+    return after >= min(before, _ENOUGH_SINCE)
+
+
+def _earlier(log: JobLog, slowed_in: str | None) -> list[RankLog]:
+    later = {own.rank: own.habits for own in log.after}
+    return [replace(own, habits=_still(own.habits, later.get(own.rank), slowed_in)) for own in log.before]
+
+
+def _recovered(log: JobLog) -> list[RankLog]:
+    earlier = {own.rank: own.habits for own in log.before}
+    return [replace(own, habits=_with_rare(own.habits, earlier.get(own.rank))) for own in log.after]
+
+
+def _with_rare(later: Habits | None, earlier: Habits | None) -> Habits | None:
+    """With the earlier habits that come too seldom to show their period since."""
+    if earlier is None or later is None:
+        return later or earlier
+    rare = [replace(each, step_ns=earlier.step_ns) for each in earlier.found if _is_too_rare(each, later)]
+    steady = [each for each in later.found if not each.rhythm]
+    rare = [each for each in rare if not _among(each, steady)]
+    return replace(later, found=[*(each for each in later.found if not _among(each, rare)), *rare])
+
+
+def _still(earlier: Habits | None, later: Habits | None, slowed_in: str | None) -> Habits | None:
     """The earlier habits that have lasted, with what comes now and then as it does since."""
     if earlier is None or later is None:
         return earlier
@@ -63,7 +114,7 @@ def _still(earlier: Habits | None, later: Habits | None, finding: Finding) -> Ha
         replace(each, step_ns=later.step_ns)
         for each in later.found
         if each.rhythm and (each.rhythm.period or 0) >= _LEAST_PERIOD and not _among(each, steady)
-        if _among(each, earlier.found) or not same_function(each.where, finding.where)
+        if _among(each, earlier.found) or not same_function(each.where, slowed_in)
     ]
     kept = [each for each in earlier.found if not _among(each, periodic)]
     lasting = [each if _among(each, later.found) or not _would_show(each, later) else _stopped(each) for each in kept]
@@ -79,9 +130,13 @@ def _among(habit: Habit, others: list[Habit]) -> bool:
 def _would_show(habit: Habit, later: Habits) -> bool:
     if habit.cause == CODE and sum(each.cause == CODE for each in later.found) >= MOST_FUNCTIONS:
         return False
-    if habit.rhythm and later.steps < _PERIODS_TO_TELL * (habit.rhythm.period or 0):
+    if _is_too_rare(habit, later):
         return False
     return habit.cause != CODE or later.samples * habit.ns / later.step_ns >= 2 * SURE_HITS
+
+
+def _is_too_rare(habit: Habit, later: Habits) -> bool:
+    return habit.rhythm is not None and later.steps < _PERIODS_TO_TELL * (habit.rhythm.period or 0)
 
 
 def _stopped(habit: Habit) -> Habit | None:

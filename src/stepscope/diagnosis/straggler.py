@@ -7,23 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analysis.collectives.lateness import Team
-from stepscope.analysis.collectives.logged import Logs, shares_of_lateness
+from stepscope.analysis.collectives.logged import Logs
 from stepscope.analysis.job import Job
 from stepscope.diagnosis import late_place, slowdown
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Claim, Finding, Verdict
 from stepscope.diagnosis.late_place import Difference
+from stepscope.diagnosis.logged_lateness import (
+    CONFIRMED,
+    are_spared,
+    has_ended,
+    logged_excess,
+    moves,
+    own_times,
+    would_count,
+)
 from stepscope.diagnosis.teams import caveats, comparable, matters, step_words, traced_steps
 from stepscope.trace.notices import counted, numbered
 
 KIND = "straggler"
-
-STAYS = 0.85
-"""The share of all lateness that the same ranks must hold."""
-_CONFIRMED = 0.4
-"""The share of the traced lateness that the step log must show."""
-_ENOUGH_TO_REFUTE = 20
-"""Steps of the log."""
 
 _ADVICE = {
     "code": (
@@ -66,20 +68,25 @@ class Straggler:
 
 
 def diagnose(job: Job) -> Verdict:
-    judged = [(team, *judge(job, team, logs)) for team, logs in comparable(job)]
-    notes = [note + caveats(job, 0) for team, _, note in judged if note][:3]
+    judged = [(team, logs, *judge(job, team, logs)) for team, logs in comparable(job)]
+    notes = [note + caveats(job, 0) for *_, note in judged if note][:3]
     slowed = slowdown.found(job)
     # The log alone cannot tell a rank's older lateness from the beginnings of its slowdown.
     dated = set(slowed.ranks) if slowed else set()
-    found = [(team, each) for team, each, _ in judged if each and (each.traced or dated.isdisjoint(each.ranks))]
+    found = [
+        (team, logs, each)
+        for team, logs, each, _ in judged
+        if each and (each.traced or dated.isdisjoint(each.ranks)) and not has_ended(job, logs, each.ranks, each.cost)
+    ]
     if not found:
         return Verdict([], notes)
     # Sets of peers run side by side, so their costs do not add up.
-    team, worst = max(found, key=lambda pair: pair[1].cost)
-    others = [rank for _, each in found if each is not worst for rank in each.ranks]
+    team, logs, worst = max(found, key=lambda each: each[-1].cost)
+    others = [rank for *_, each in found if each is not worst for rank in each.ranks]
     if others:
         notes.append(f"Late too, among other peers: {numbered('rank', others)}.")
     ranks, difference = numbered("rank", worst.ranks), worst.difference
+    doubts = caveats(job, traced_steps(team) if worst.traced else None, logs)
     finding = Finding(
         kind=KIND,
         title=f"The other ranks wait for {ranks}",
@@ -88,7 +95,7 @@ def diagnose(job: Job) -> Verdict:
         where=difference.where,
         cost_ms=worst.cost / 1e6,
         cost_share=min(worst.cost / worst.step, 1),
-        evidence=f"{worst.evidence} {difference.evidence}{caveats(job, traced_steps(team))}",
+        evidence=f"{worst.evidence} {difference.evidence}{doubts}",
         advice=_ADVICE[difference.cause].format(ranks=ranks, peer=worst.peer),
     )
     total = sum(difference.phases.values())
@@ -132,15 +139,19 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
     evidence += _between_launches(job, team, waited)
     evidence += _slower_too(late.runner_up, _runner_ups_lead(team, logs), team.step_ns)
     step, logged = team.step_ns, None
-    if logs is not None and logs.on_cpu:
-        exact, sampled = _logged_excess(logs, late.ranks, late.peer)
-        if _moves(logs, late.ranks):
+    if logs is not None and logs.on_cpu and not set(late.ranks) < logs.logs.keys():
+        if are_spared(logs, team, cost):
             return None, None
-        if max(exact, sampled) >= _CONFIRMED * excess:
+    elif logs is not None and logs.on_cpu:
+        peer = late.peer if late.peer in logs.logs else logs.usual_peer(late.ranks)
+        exact, sampled = logged_excess(logs, late.ranks, peer)
+        if moves(logs, late.ranks):
+            return None, None
+        if max(exact, sampled) >= CONFIRMED * excess:
             logged = (
                 exact if exact >= 0.7 * max(sampled, min(excess, sampled or excess)) else min(excess, 1.5 * sampled)
             )
-        elif logs.would_show(rank, excess) or excess > logs.step_ns or _would_count(logs):
+        elif logs.would_show(rank, excess) or excess > logs.step_ns or would_count(logs):
             return None, None
     if logged is not None and logs is not None:
         cost, step = min(cost * logged / excess, 0.98 * logs.step_ns), logs.step_ns
@@ -184,10 +195,15 @@ def _runner_ups_lead(team: Team, logs: Logs | None) -> float:
     """0 unless it holds in each step, and on a CPU in the step log too."""
     late = team.late
     leads, lead = late.runner_up_excess, float(np.median(late.runner_up_excess))
-    if logs is not None and logs.on_cpu and late.runner_up != late.peer:
+    if (
+        logs is not None
+        and logs.on_cpu
+        and late.runner_up != late.peer
+        and {late.runner_up, late.peer} <= logs.logs.keys()
+    ):
         spot = logs.spot(late.runner_up, late.peer)
-        logged = [own[late.runner_up] - own[late.peer] for own in _own_times(logs)]
-        if max(*logged, spot.ns if spot else 0.0) < _CONFIRMED * lead:
+        logged = [own[late.runner_up] - own[late.peer] for own in own_times(logs)]
+        if max(*logged, spot.ns if spot else 0.0) < CONFIRMED * lead:
             return 0.0
     return lead if len(leads) > 1 and leads.min() >= lead / 2 else 0.0
 
@@ -204,11 +220,6 @@ def _slower_too(rank: int, ns: float, step_ns: float) -> str:
     return f" Rank {rank} is slow too, by {ms(ns)} over a usual peer; it would set the pace next, so that is left out."
 
 
-def _would_count(logs: Logs) -> bool:
-    """Slower operators would show in the log's CPU time. A sleep would not, and the rule on host code finds that."""
-    return logs.series("cpu") is not None and len(logs.steps) >= _ENOUGH_TO_REFUTE
-
-
 def _steady(team: Team, cost: float) -> bool:
     """Whether a few steps can be believed alone. Ranks that share cores take turns by chance."""
     excess = team.late.excess
@@ -218,43 +229,20 @@ def _steady(team: Team, cost: float) -> bool:
     return bool(even or (excess.min() >= np.median(excess) / 2 and cost >= max(0.25 * team.step_ns, 10e6)))
 
 
-def _moves(logs: Logs, ranks: list[int]) -> bool:
-    """Whether other ranks are as late in other steps."""
-    cpu = logs.series("cpu")
-    if cpu is None or (cpu.max(0) - cpu.mean(0)).mean() < 0.1 * logs.step_ns:
-        return False
-    return bool(shares_of_lateness(cpu)[np.isin(list(logs.logs), ranks)].sum() < STAYS)
-
-
-def _logged_excess(logs: Logs, ranks: list[int], peer: int) -> tuple[float, float]:
-    """Over the busiest other rank, by clocks; and over the peer, by stack samples, which also see a sleep."""
-    exact = 0.0
-    for own in _own_times(logs):
-        exact = max(exact, max(own[rank] for rank in ranks) - max(ns for rank, ns in own.items() if rank not in ranks))
-    spot = logs.spot(ranks[0], peer)
-    return exact, spot.ns if spot else 0.0
-
-
-def _own_times(logs: Logs) -> list[dict[int, float]]:
-    timed = {rank: sum(logs.timed_ns(rank).values()) for rank in logs.logs}
-    cpu = logs.series("cpu")
-    return [timed] if cpu is None else [timed, dict(zip(logs.logs, map(float, cpu.mean(1)), strict=True))]
-
-
 def _from_logs(logs: Logs) -> Straggler | None:
     """For what the traced steps missed, or a run without them."""
     candidates = []
-    for own in (*_own_times(logs), {rank: logs.sampled_ns(rank) for rank in logs.logs}):
+    for own in (*own_times(logs), {rank: logs.sampled_ns(rank) for rank in logs.logs}):
         order = sorted(own, key=own.__getitem__)
         rank, peer = order[-1], order[(len(order) - 1) // 2]
-        exact, sampled = _logged_excess(logs, [rank], peer)
+        exact, sampled = logged_excess(logs, [rank], peer)
         rival = logs.spot(rank, order[-2])
         # A busy machine slows a rank all over, and for a while. It takes one function, or much time, to blame it.
         named = rival is not None and rival.ns >= exact / 2 and rival.hits >= 12
         # Another rank may be as busy in another function.
         lead = logs.sampled_ns(rank) - max(logs.sampled_ns(each) for each in order[:-1])
         excess = exact if exact >= 0.6 * sampled else min(sampled, rival.ns if rival else 0, lead)
-        if (named or exact >= 0.3 * logs.step_ns) and matters(excess, logs.step_ns) and not _moves(logs, [rank]):
+        if (named or exact >= 0.3 * logs.step_ns) and matters(excess, logs.step_ns) and not moves(logs, [rank]):
             candidates.append((excess, rank, peer))
     if not candidates:
         return None
@@ -263,6 +251,6 @@ def _from_logs(logs: Logs) -> Straggler | None:
         f"Rank {rank} works for {ms(excess)} longer than any of its peers in a {ms(logs.step_ns)} step "
         f"(the mean of the step log's {logs.mean_of:,} steps)."
     )
-    lead, second = max(_runner_up(own, rank) for own in _own_times(logs))
+    lead, second = max(_runner_up(own, rank) for own in own_times(logs))
     evidence += _slower_too(second, lead, logs.step_ns)
     return Straggler([rank], peer, excess, logs.step_ns, evidence, late_place.in_logs(logs, rank, peer, excess), False)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from stepscope.analysis.collectives.job import Waiting
 from stepscope.analysis.collectives.lateness import Team
-from stepscope.analysis.collectives.logged import LEAST_STEPS, Logs, logs_of
+from stepscope.analysis.collectives.logged import LEAST_STEPS, Logs, most_logs_of
 from stepscope.analysis.job import Job
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Unavailable
@@ -38,7 +38,7 @@ def whole_captures(job: Job) -> list[Waiting]:
 def comparable(job: Job) -> list[tuple[Team | None, Logs | None]]:
     """Each set of peers, by its traces, its step logs, or both."""
     logs = as_traced(job)
-    found: list[tuple[Team | None, Logs | None]] = [(team, logs_of(logs, team.ranks)) for team in job.teams]
+    found: list[tuple[Team | None, Logs | None]] = [(team, most_logs_of(logs, team.ranks)) for team in job.teams]
     if len(job.ranks) > 1:
         if found:
             return found
@@ -47,11 +47,11 @@ def comparable(job: Job) -> list[tuple[Team | None, Logs | None]]:
         if job.across and job.across.peers:
             raise Unavailable("the ranks have no complete step in common")
         raise Unavailable("no two of these ranks do the same work")
-    if (everyone := logs_of(logs, None)) is None:
+    if (everyone := most_logs_of(logs, [own.rank for own in logs])) is None:
         if len(logs) < 2 and job.log and job.log.short_ranks:
             raise Unavailable("the step logs differ in length too much")
         raise Unavailable(f"the step logs have fewer than {LEAST_STEPS} undisturbed steps in common")
-    if not (everyone.on_cpu and everyone.in_lockstep):
+    if not (everyone.on_cpu and Logs({own.rank: own for own in logs}).in_lockstep):
         raise Unavailable("that takes traces of several ranks")
     return [(None, everyone)]
 
@@ -80,11 +80,12 @@ def traced_steps(team: Team | None) -> int | None:
     return None if team is None else sum(number >= 0 for number in team.numbers)
 
 
-def caveats(job: Job, steps: int | None) -> str:
-    """`steps` is how many traced ones it rests on, or None if it rests on the step logs."""
+def caveats(job: Job, steps: int | None, logs: Logs | None = None) -> str:
+    """`steps` is how many traced ones it rests on, or None if it rests on `logs`."""
     text = " This rests on a single traced step." if steps == 1 else ""
     logged = len(job.log.ranks) - len(job.log.short_ranks) if job.log else 0
-    if job.world_size and (logged if steps is None else len(job.ranks)) < job.world_size:
+    lacking = steps is None and logs is not None and not logs.whole
+    if lacking or (logged if steps is None else len(job.ranks)) < (job.world_size or 0):
         text += " Ranks that were not recorded may be later still, and a fix would then return less."
     if any(notice.kind == "guessed_ranks" for notice in job.notices):
         text += " The ranks' numbers are guessed from the order of their GPUs, as nsys gives none."

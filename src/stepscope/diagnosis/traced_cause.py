@@ -30,16 +30,20 @@ def _is_open(job: Job, verdict: Verdict) -> bool:
 
 def _explained(job: Job, verdict: Verdict, traced: list[Finding]) -> Verdict:
     (slowed,) = verdict.findings
-    rises = _rises_ms(job)
-    new = [each for each in traced if rises is None or rises[each.kind] >= min(each.cost_ms, slowed.cost_ms) / 2]
-    enough = [each for each in new if each.cost_ms >= ALIKE * slowed.cost_ms]
+    dated = any(step.state == "earlier" for figures in job.ranks for step in figures.steps)
+    rises = [(each, _rise_ms(job, each)) for each in traced]
+    new = [each for each, rise in rises if rise is None or rise >= min(each.cost_ms, slowed.cost_ms) / 2]
+    # Without an earlier trace, only its size speaks for it.
+    fitting = [each for each in new if ALIKE * each.cost_ms <= slowed.cost_ms]
+    grown = [each for each, rise in rises if rise is not None and each in new]
+    enough = [each for each in (grown if dated else fitting) if each.cost_ms >= ALIKE * slowed.cost_ms]
     if not enough:
         kinds = " or ".join(dict.fromkeys(each.kind for each in new))
-        more = f" What is found under {kinds} may be a part of this." if new else ""
+        more = f" What is found under {kinds} may overlap with this." if new else ""
         claim = Claim(None, slowed.phase, "", slowed.cost_ms, _KINDS)
         return Verdict([replace(slowed, evidence=slowed.evidence + more)], verdict.notes, [[claim]])
     cause = min(enough, key=lambda each: abs(each.cost_ms - slowed.cost_ms))
-    doubt = "likely, as no earlier trace shows whether it is new" if rises is None else "new since the earlier traces"
+    doubt = "new since the earlier traces" if dated else "likely, as no earlier trace shows whether it is new"
     named = replace(
         slowed,
         ranks=cause.ranks,
@@ -55,14 +59,19 @@ def _explained(job: Job, verdict: Verdict, traced: list[Finding]) -> Verdict:
     return Verdict([named], verdict.notes, [[claim]])
 
 
-def _rises_ms(job: Job) -> dict[str, float] | None:
-    """Since the traces before the slowdown: the busiest rank's lead, and the least of the ranks' waits."""
+def _rise_ms(job: Job, finding: Finding) -> float | None:
+    """Since the traces before the slowdown: the busiest rank's lead, or the least of the ranks' waits.
+
+    None if too few ranks were traced both times to tell."""
+    states = "earlier", "complete"
+    ranks = [figures for figures in job.ranks if {step.state for step in figures.steps}.issuperset(states)]
+    late = finding.kind == straggler.KIND
+    if not ranks or (late and not set(finding.ranks) < {figures.rank for figures in ranks}):
+        return None
     sides = []
-    for state in ("earlier", "complete"):
-        spans = [[step.span for step in figures.steps if step.state == state] for figures in job.ranks]
-        busy = [fmean(each.busy_ns for each in own) for own in spans if own]
-        waits = [fmean(each.ns - each.busy_ns for each in own) for own in spans if own]
-        if len(busy) < len(job.ranks):
-            return None
-        sides.append((max(busy) - median(sorted(busy)[:-1] or busy), min(waits)))
-    return {kind: (after - before) / 1e6 for kind, before, after in zip(_KINDS, *sides, strict=True)}
+    for state in states:
+        spans = [[step.span for step in figures.steps if step.state == state] for figures in ranks]
+        busy = sorted(fmean(each.busy_ns for each in own) for own in spans)
+        waits = [fmean(each.ns - each.busy_ns for each in own) for own in spans]
+        sides.append(busy[-1] - median(busy[:-1]) if late else min(waits))
+    return (sides[1] - sides[0]) / 1e6

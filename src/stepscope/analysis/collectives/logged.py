@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Logs:
     """The arrays are ranks by the steps that all have."""
 
     logs: dict[int, RankLog]
+    whole: bool = True
+    """False if it lacks some of the ranks that were asked for."""
 
     @cached_property
     def steps(self) -> np.ndarray:
@@ -51,18 +53,18 @@ class Logs:
 
     @cached_property
     def step_ns(self) -> float:
-        return float(np.mean([log.usual.mean_ns for log in self.logs.values()]))
+        return float(np.mean([log.steady.mean_ns for log in self.logs.values()]))
 
     @property
     def mean_of(self) -> int:
         """How many steps the means are of, which may be more than `steps`."""
-        return min(log.usual.steps for log in self.logs.values())
+        return min(log.steady.steps for log in self.logs.values())
 
     @property
     def in_lockstep(self) -> bool:
         """Whether they look like replicas that wait for one another, where no trace tells."""
-        means = [log.usual.mean_ns for log in self.logs.values()]
-        calls = [place.name.call or "" for log in self.logs.values() for place in log.usual.places if place.name]
+        means = [log.steady.mean_ns for log in self.logs.values()]
+        calls = [place.name.call or "" for log in self.logs.values() for place in log.steady.places if place.name]
         return max(means) < 1.05 * min(means) and not any(map(_PASSES.search, calls))
 
     def series(self, name: str) -> Floats | None:
@@ -72,18 +74,25 @@ class Logs:
 
     def timed_ns(self, rank: int) -> dict[str, float]:
         """The phases that hooks timed, without their share of samples in a wait. Backward holds a wait unseen."""
-        usual, own = self.logs[rank].usual, {}
-        if usual.estimated or "backward" not in usual.phases:
-            return {phase: ns for phase, ns in usual.phases.items() if phase == "data" and phase not in usual.estimated}
-        for phase, ns in usual.phases.items():
-            sampled = {place: each.ns for place, each in usual.places.items() if place.phase == phase}
+        steady, own = self.logs[rank].steady, {}
+        if steady.estimated or "backward" not in steady.phases:
+            return {
+                phase: ns for phase, ns in steady.phases.items() if phase == "data" and phase not in steady.estimated
+            }
+        for phase, ns in steady.phases.items():
+            sampled = {place: each.ns for place, each in steady.places.items() if place.phase == phase}
             waiting = sum(ns for place, ns in sampled.items() if may_wait(place))
             own[phase] = 0.0 if phase == "backward" else ns * (1 - waiting / max(sum(sampled.values()), 1))
         return own
 
     def sampled_ns(self, rank: int) -> float:
         """All that the samples show to be no wait."""
-        return sum(each.ns for place, each in self.logs[rank].usual.places.items() if not may_wait(place))
+        return sum(each.ns for place, each in self.logs[rank].steady.places.items() if not may_wait(place))
+
+    def usual_peer(self, ranks: list[int]) -> int:
+        """Of the ranks other than these, which must not be all."""
+        others = sorted(self.logs.keys() - set(ranks), key=self.sampled_ns)
+        return others[(len(others) - 1) // 2]
 
     def spot(self, rank: int, peer: int, phase: str | None = None) -> Spot | None:
         """None unless the samples differ by more than chance."""
@@ -101,15 +110,27 @@ class Logs:
 
     def would_show(self, rank: int, ns: float) -> bool:
         """Whether there are enough samples to see a function that takes this long in each step."""
-        usual = self.logs[rank].usual
-        return sum(each.hits for each in usual.places.values()) * ns / usual.mean_ns >= 3 * _SIGMAS**2
+        steady = self.logs[rank].steady
+        return sum(each.hits for each in steady.places.values()) * ns / steady.mean_ns >= 3 * _SIGMAS**2
 
 
-def logs_of(logs: list[RankLog], ranks: list[int] | None) -> Logs | None:
-    """None unless all these ranks logged enough of the same steps. No `ranks` stands for all."""
-    wanted = None if ranks is None else set(ranks)
-    found = Logs({log.rank: log for log in logs if wanted is None or log.rank in wanted})
-    return found if len(found.logs) >= max(len(ranks or ()), 2) and len(found.steps) >= LEAST_STEPS else None
+def logs_of(logs: list[RankLog], ranks: list[int]) -> Logs | None:
+    """None unless all these ranks logged enough of the same steps."""
+    wanted = set(ranks)
+    found = Logs({log.rank: log for log in logs if log.rank in wanted})
+    return found if len(found.logs) >= max(len(ranks), 2) and len(found.steps) >= LEAST_STEPS else None
+
+
+def most_logs_of(logs: list[RankLog], ranks: list[int]) -> Logs | None:
+    """Failing all, those that share steps with the one that got furthest, if they are most of these ranks."""
+    if (found := logs_of(logs, ranks)) is not None:
+        return found
+    wanted = set(ranks)
+    steps = {log.rank: log.efforts.steps for log in logs if log.rank in wanted and len(log.efforts.steps)}
+    furthest = max(steps.values(), key=lambda own: own[-1], default=np.array([]))
+    sharing = [rank for rank, own in steps.items() if np.isin(own, furthest).sum() >= LEAST_STEPS]
+    found = logs_of(logs, sharing) if 2 * len(sharing) > len(ranks) else None
+    return found and replace(found, whole=False)
 
 
 def shares_of_lateness(efforts: Floats) -> Floats:
@@ -125,7 +146,7 @@ def may_wait(place: Place) -> bool:
 
 def _by_function(log: RankLog) -> dict[tuple[str, str, str | None], dict[Place, Sampled]]:
     functions: dict[tuple[str, str, str | None], dict[Place, Sampled]] = defaultdict(dict)
-    for place, sampled in log.usual.places.items():
+    for place, sampled in log.steady.places.items():
         if place.name and not may_wait(place):
             functions[place.phase, place.name.text, place.name.file][place] = sampled
     return functions

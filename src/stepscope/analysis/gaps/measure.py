@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -49,8 +50,12 @@ def measure_gaps(
 
     causes = {cause: by_phase(spans) for cause, spans in idle.spans.items()}
     steps = list(steps)
-    ahead = any(step.device_span for step in steps)
-    for index, copies in enumerate(_by_launch(work, held_up, host, len(steps)) if ahead else by_phase(held_up)):
+    if any(step.device_span for step in steps):
+        running, staging = _by_launch(work, held_up, host, len(steps)), by_phase(held_up - work.busy)
+        copying = [dict(Counter(one) + Counter(other)) for one, other in zip(running, staging, strict=True)]
+    else:
+        copying = by_phase(held_up)
+    for index, copies in enumerate(copying):
         own = {cause: each[index] for cause, each in causes.items() if each[index]}
         breakdown = replace(steps[index].breakdown, input_stall_ns=sum(own.get("data", {}).values()))
         steps[index] = replace(steps[index], breakdown=breakdown, gaps=StepGaps(own, copies, int(launches[index])))

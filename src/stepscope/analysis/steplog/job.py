@@ -112,10 +112,9 @@ def _reduce(process: Process) -> tuple[RankLog, Series] | None:
 def _common_turn(ranks: list[RankLog]) -> Turn | None:
     """Of the ranks that are still slow, or else of those that were, the surest with the median start."""
     turns = [rank.turn for rank in ranks if rank.turn is not None]
-    # A log that stops within a spell cannot show the recovery that others do.
-    recovered = max((turn.change.stop for turn in turns if turn.change.ended), default=0)
-    lasting = [turn for turn in turns if not turn.change.ended and turn.change.stop > recovered]
-    turns = lasting or [turn for turn in turns if turn.change.ended]
+    ended = [turn for turn in turns if turn.change.ended]
+    lasting = (turn for turn in turns if not turn.change.ended)
+    turns = [turn for turn in lasting if not any(_stops_within(turn, spell) for spell in ended)] or ended
     if not turns:
         return None
     # Ranks that wait for one another lose equally. Of those that do not, the worst matter.
@@ -125,6 +124,12 @@ def _common_turn(ranks: list[RankLog]) -> Turn | None:
     surest = min(turn.within for turn in turns)
     turns = [turn for turn in turns if turn.within == surest]
     return sorted(turns, key=lambda turn: turn.change.start)[(len(turns) - 1) // 2]
+
+
+def _stops_within(turn: Turn, spell: Turn) -> bool:
+    """Whether this is the same spell, in a log that stops too soon to show the recovery."""
+    doubt = max(turn.within + spell.within, LEAST_SLOW, (turn.change.stop - turn.change.start) // 10)
+    return turn.change.stop <= spell.change.stop + doubt and abs(turn.change.start - spell.change.start) <= doubt
 
 
 def _divide(turn: Turn, rank: RankLog) -> tuple[Contrast | None, RankLog | None, RankLog | None] | None:

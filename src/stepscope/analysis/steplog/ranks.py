@@ -20,6 +20,7 @@ from stepscope.trace.intervals import Flags
 
 _PROFILERS = int(Flag.RECORDED | Flag.DISTURBED | Flag.FIRST)
 _MOST_IN_A_SHORT_LOG = 1000
+_MOVES_THE_MEAN, _UNLIKE_THE_NEXT = 0.02, 3
 _MOST_COPIES = 10
 """A coarse row counts as this many steps when a change is sought, so that a few of them make a baseline."""
 
@@ -57,6 +58,8 @@ class RankLog:
     """If older steps are kept only in sums, the first that has a row of its own."""
     usual: Stretch
     """Over the calm steps."""
+    steady: Stretch
+    """Likewise, but without a step that is far longer than any other. That of `efforts` is left out too."""
     steady_data_ns: float | None
     """The data phase of a step, without the one longest wait."""
     recompiles: int | None
@@ -79,7 +82,7 @@ class RankLog:
 
 def reduce_log(process: Process, log: Log) -> RankLog:
     rows, steps = log.rows, int(log.steps.sum())
-    usual = measure(log, log.usable)
+    usual, once = measure(log, log.usable), _one_off(log, log.usable)
     coarse, recompiles = np.flatnonzero(log.steps > 1), rows["recompiles"]
     every = np.ones(len(rows), np.bool_)
     return RankLog(
@@ -91,11 +94,12 @@ def reduce_log(process: Process, log: Log) -> RankLog:
         lost_steps=max(int(rows["serial"][-1] + log.steps[-1]) - steps, 0),
         exact_from=int(rows["last_step"][coarse[-1]]) + 1 if len(coarse) else None,
         usual=usual,
+        steady=measure(log, log.usable & ~once) if once.any() else usual,
         steady_data_ns=_steady_data(log, log.usable, usual),
         recompiles=int(recompiles[recompiles >= 0].sum()) if (recompiles >= 0).any() else None,
         own_ns=int(np.maximum(rows["own_ns"], 0).sum()),
         turn=_turn(log),
-        efforts=measure_efforts(log, every),
+        efforts=measure_efforts(log, ~once),
         noticed=log.noticed,
         host=_trend(log, "host_bytes"),
         device=_trend(log, "device_bytes"),
@@ -107,15 +111,28 @@ def narrowed(rank: RankLog, log: Log, among: Flags) -> RankLog | None:
     """With the means, efforts and habits of these rows alone. None if none of them is calm."""
     if not (calm := among & log.calm).any():
         return None
-    usual = measure(log, calm)
+    usual, once = measure(log, calm), _one_off(log, calm)
     return replace(
         rank,
         calm_steps=usual.steps,
         usual=usual,
+        steady=measure(log, calm & ~once) if once.any() else usual,
         steady_data_ns=_steady_data(log, calm, usual),
-        efforts=measure_efforts(log, among),
+        efforts=measure_efforts(log, among & ~once),
         habits=find_habits(log, among),
     )
+
+
+def _one_off(log: Log, chosen: Flags) -> Flags:
+    """The one step, if any, that moves the mean by itself."""
+    once, rows = np.zeros(len(chosen), np.bool_), np.flatnonzero(chosen)
+    if len(rows) > 2:
+        longest, middle = log.rows["longest_ns"][rows], np.median(log.rows["median_ns"][rows])
+        second, first = np.partition(longest, -2)[-2:] - middle
+        row = rows[longest.argmax()]
+        moves = first > max(middle, _MOVES_THE_MEAN * middle * log.steps[rows].sum())
+        once[row] = moves and first > _UNLIKE_THE_NEXT * second and log.steps[row] == 1
+    return once
 
 
 def _steady_data(log: Log, chosen: Flags, usual: Stretch) -> float | None:
