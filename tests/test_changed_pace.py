@@ -160,3 +160,25 @@ def test_a_rank_too_slow_to_reach_another_s_slowdown_is_still_judged(tmp_path):
 
     found = by_kind(write_apart(tmp_path, [800, 100], more))
     assert found.keys() == {"slowdown", "input_bound"} and found["input_bound"]["ranks"] == [1]
+
+
+def test_one_rank_s_rare_pause_is_one_finding_soon_after_a_recovery(tmp_path):
+    def more(rank, number):
+        return {SAVE: 1500 * (rank == 0 and number % 100 == 10), AUGMENT: 40 * (1800 <= number < 2000)}
+
+    (found,) = report_of(write_logs(tmp_path, 4, 2130, more))["findings"]
+    assert (found["ranks"], found["cost_ms"]) == ([0], approx(15, rel=0.1))
+
+
+@pytest.mark.parametrize("steps", [820, 880, 1000])
+def test_a_rare_wait_for_data_is_costed_by_both_sides_of_a_slowdown_that_has_ended(tmp_path, steps):
+    write_logs(tmp_path, 1, steps, lambda rank, n: {FETCH: 3000 * (n % 100 == 50), AUGMENT: 40 * (600 <= n < 700)})
+    assert by_kind(tmp_path)["input_bound"]["cost_ms"] == approx(30, rel=0.2)
+
+
+def test_lateness_has_not_ended_because_the_only_peer_became_slower(tmp_path):
+    def more(rank, number):
+        return {MODEL: 40 * (number >= 100) if rank else 15}
+
+    found = by_kind(write_cpu_traces(write_logs(tmp_path, 2, 400, more), 2, 10, more))
+    assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [1], "straggler": [0]}

@@ -121,3 +121,17 @@ def test_a_device_that_only_ends_each_step_later_keeps_pace(tmp_path, steps):
     found = only(report, "launch_bound")
     assert found["cost_ms"] / found["cost_share"] == pytest.approx(pace_ms(body), rel=0.01)
     assert "on the device" not in found["evidence"]
+
+
+def test_a_single_step_of_a_busy_device_is_not_launch_bound(tmp_path):
+    def body(line):
+        for _ in range(100):
+            line.run(10, host=100)
+        line.run(50_000)
+
+    assert simulate(tmp_path, body, 1)["findings"] == []
+
+
+def test_a_copy_in_a_single_step_counts_in_full(tmp_path):
+    found = only(simulate(tmp_path, copying_ahead, 1), "slow_copy")
+    assert (found["cost_ms"], found["cost_share"]) == pytest.approx((20, 20 / pace_ms(copying_ahead)), rel=0.03)

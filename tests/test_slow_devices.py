@@ -67,6 +67,20 @@ def test_an_earlier_window_that_lacks_a_rank_gets_an_older_straggler_no_blame(tm
     assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [], "straggler": [2]}
 
 
+def test_a_slow_gpu_that_the_earlier_window_lacks_is_dated_by_the_others_waits(tmp_path):
+    write_gpu_traces(tmp_path, 4, 10, computing(100))
+    (tmp_path / "trace10-2.json").unlink()
+    found = by_kind(write_gpu_traces(slower_from_step_100(tmp_path, 100), 4, 150, computing(100, 60)))
+    assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [2]}
+
+
+def test_a_rank_traced_only_before_a_slowdown_is_said_to_be_unjudged(tmp_path):
+    write_gpu_traces(tmp_path, 4, 10, computing(100))
+    write_gpu_traces(slower_from_step_100(tmp_path, 100), 4, 150, computing(160))
+    (tmp_path / "trace150-1.json").unlink()
+    assert any("leaves no step of rank 1" in each["message"] for each in report_of(tmp_path)["warnings"])
+
+
 def test_a_straggler_far_larger_than_a_slowdown_is_not_its_cause_for_that(tmp_path):
     found = by_kind(write_gpu_traces(slower_from_step_100(tmp_path, 300), 4, 150, computing(160, 200)))
     assert {kind: each["ranks"] for kind, each in found.items()} == {"slowdown": [], "straggler": [2]}

@@ -39,4 +39,9 @@ def at_present_pace(ranks: list[RankFigures], turn: Turn) -> tuple[list[RankFigu
     message = (
         f"Left out of the step time and the findings: {left}, from {when}. MFU and the tables cover all traced steps."
     )
-    return [replace(each, steps=list(map(marked, each.steps))) for each in ranks], [Notice("earlier_steps", message)]
+    kept = [replace(each, steps=list(map(marked, each.steps))) for each in ranks]
+    if bare := [
+        old.rank for old, new in zip(ranks, kept, strict=True) if old.complete_steps and not new.complete_steps
+    ]:
+        message += f" That leaves no step of {numbered('rank', bare)}, so the verdict is limited to the other ranks."
+    return kept, [Notice("earlier_steps", message)]

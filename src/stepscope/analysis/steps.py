@@ -138,11 +138,11 @@ def _device_spans(arrays: Arrays, device: DeviceActivity) -> list[Span] | None:
     if not complete.any():
         return None
     starts, ends = device_edges(arrays, device)
-    # The first also holds the lag of a device that only ends each step later. Alone, it serves to compare ranks.
-    judged = complete & (np.arange(len(complete)) > 0)
-    if not judged.any() and len(device.comm):
-        judged = complete
-    if not judged.any() or (ends - starts)[judged].mean() <= _AHEAD * (marked.end - marked.start)[complete].mean():
+    # The first also holds the lag of a device that only ends each step later. Alone, it is judged by the device's
+    # work, unless its end is needed to compare ranks.
+    later = (ends - starts)[1:][complete[1:]]
+    first = ends - starts if len(device.comm) else device.busy.within(starts, ends)
+    if (later if len(later) else first[complete]).mean() <= _AHEAD * (marked.end - marked.start)[complete].mean():
         return None
     waits = device.exposed_comm.within(starts, ends).tolist()
     return [Span(ns, ns - waited) for ns, waited in zip((ends - starts).tolist(), waits, strict=True)]

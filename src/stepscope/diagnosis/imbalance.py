@@ -13,7 +13,7 @@ from stepscope.analysis.steplog.log import Floats
 from stepscope.diagnosis import straggler
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Claim, Finding, Verdict
-from stepscope.diagnosis.logged_lateness import STAYS
+from stepscope.diagnosis.logged_lateness import STAYS, stand_alone
 from stepscope.diagnosis.teams import caveats, comparable, step_words, traced_steps
 from stepscope.trace.notices import counted
 from stepscope.trace.schema import PHASES
@@ -76,7 +76,7 @@ class _Imbalance:
 def diagnose(job: Job) -> Verdict:
     found, notes = [], []
     for team, logs in comparable(job):
-        each = _from_logs(job, team, logs) if logs and _tell_all(logs) else _from_traces(job, team, logs)
+        each = _judge(job, team, logs)
         if each is not None and each.cost >= max(_LEAST_SHARE * each.step, _LEAST_NS):
             if each.drifts:
                 notes = [f"{each.evidence} {_DRIFT}"]
@@ -94,7 +94,7 @@ def diagnose(job: Job) -> Verdict:
         where=where,
         cost_ms=worst.cost / 1e6,
         cost_share=worst.cost / worst.step,
-        evidence=worst.evidence + caveats(job, None if _tell_all(logs) else traced_steps(team), logs),
+        evidence=worst.evidence + caveats(job, None if _tell_all(team, logs) else traced_steps(team), logs),
         advice=advice,
     )
     cause = {"gc": "host/code/gc", "shapes": "device/compute/uneven"}.get(worst.cause, "")
@@ -102,8 +102,15 @@ def diagnose(job: Job) -> Verdict:
     return Verdict([finding], [], [[Claim(worst.ranks, None, part, ns / 1e6) for part, ns in parts.items()]])
 
 
-def _tell_all(logs: Logs | None) -> bool:
-    return logs is not None and logs.on_cpu and logs.series("cpu") is not None
+def _judge(job: Job, team: Team | None, logs: Logs | None) -> _Imbalance | None:
+    if logs is None or not logs.on_cpu or logs.series("cpu") is None:
+        return _from_traces(job, team, logs)
+    logged = _from_logs(job, team, logs)
+    return logged if logged is None or logged.drifts or stand_alone(team, logs) else _from_traces(job, team, logs)
+
+
+def _tell_all(team: Team | None, logs: Logs | None) -> bool:
+    return logs is not None and stand_alone(team, logs) and logs.series("cpu") is not None
 
 
 def _from_logs(job: Job, team: Team | None, logs: Logs) -> _Imbalance | None:

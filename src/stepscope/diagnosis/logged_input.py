@@ -20,7 +20,7 @@ from stepscope.diagnosis.logged_steps import as_traced, latest
 from stepscope.trace.notices import counted
 
 _LEAST_STEPS = 30
-_AS_LONG = 0.9
+_AS_LONG, _LIKE_PACE = 0.9, 1.1
 _LEAST_HITS, _LEAST_NAMING_HITS = 20, 3
 _IN_THE_LOADER = re.compile(r"torch\.(utils\.data|_ops|autograd\.profiler)|paddle\.io")
 _SURELY_EXPOSED = 0.5
@@ -104,7 +104,7 @@ def _corrected(job: Job, finding: Finding) -> Finding | None:
     seen = max((_traced_stall(each) for each in traced if each.rank in logged), default=0)
     if len(traced) < len(finding.ranks) or not logged or seen < _AS_LONG * max(map(_traced_stall, traced)):
         return finding
-    stall = max(own.data_ns or 0 for own in logged.values())
+    stall = max(_on_short_ranks(job, finding.ranks), *(own.data_ns or 0 for own in logged.values()))
     cost, step_ns = min(finding.cost_ms * 1e6 + max(stall - seen, 0), stall), next(iter(logged.values())).step_ns
     if abs(cost / 1e6 - finding.cost_ms) < 0.05 * finding.cost_ms:
         return finding
@@ -112,6 +112,15 @@ def _corrected(job: Job, finding: Finding) -> Finding | None:
         return None
     more = f" The cost goes by the step log, where the mean wait is {ms(stall)} of a {ms(step_ns)} step."
     return replace(finding, cost_ms=cost / 1e6, cost_share=min(cost / step_ns, 1), evidence=finding.evidence + more)
+
+
+def _on_short_ranks(job: Job, ranks: list[int]) -> float:
+    """The longest wait in the short logs of these ranks, if the others' steps still have room for it."""
+    assert job.log is not None
+    short = (own.steady_data_ns or 0 for own in job.log.ranks if own.rank in job.log.short_ranks and own.rank in ranks)
+    steps = (own.steady for own in as_traced(job))
+    room = min(each.mean_ns - max(each.cpu_ns or 0, each.unhindered_ns) + each.phases.get("data", 0) for each in steps)
+    return max((ns for ns in short if _AS_LONG * ns <= room), default=0)
 
 
 def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
@@ -128,9 +137,10 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     busy = {rank.rank: rank.usual.unhindered_ns - longest[rank.rank] for rank in ranks}
     own_step_ns, stall = max(worst.usual.mean_ns - max(longest.values()), busy[worst.rank]), stalls[worst.rank]
     step_ns = max(fmean(rank.usual.mean_ns for rank in ranks) - max(longest.values()), own_step_ns, *busy.values())
-    cost = max(busy.values()) - max(_left_on_short_ranks(log, step_ns), *(busy[rank] - stalls[rank] for rank in busy))
+    cost = max(busy.values()) - max(busy[rank] - stalls[rank] for rank in busy)
     if not input_bound.is_worth_reporting(cost, step_ns):
         return Verdict([], [])
+    cost = min(cost, max(busy.values()) - _left_on_short_ranks(log, step_ns, _LEAST_STEPS))
     places = {place: sampled for place, sampled in worst.usual.places.items() if place.phase == "data"}
     workers = any(figures.loading and figures.loading.mode == "workers" for figures in job.ranks)
     workers |= any("multiprocessing" in (place.name.call or "").lower() for place in places if place.name)
@@ -148,6 +158,8 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     )
     if traced:
         evidence += " The traced steps show no such wait, so it may come only now and then."
+    if not input_bound.is_worth_reporting(max(busy.values()) - _left_on_short_ranks(log, step_ns, 1), step_ns):
+        return Verdict([], [f"{evidence} A rank with a short log was as busy in it, so a fix may return nothing."])
     if not worst.on_cpu:
         evidence += " The device's work may hide some of this, which a trace of such steps would show."
         loading_ns = sum(sampled.ns for place, sampled in places.items() if surely_loads(place))
@@ -169,8 +181,8 @@ def _from_log(job: Job, log: JobLog, *, traced: bool) -> Verdict:
     return Verdict([finding], [])
 
 
-def _left_on_short_ranks(log: JobLog, step_ns: float) -> float:
+def _left_on_short_ranks(log: JobLog, step_ns: float, least_steps: int) -> float:
     """What they do besides loading. A log of steps at another pace, such as the warm-up's, says nothing of these."""
     short = (own.steady for own in log.ranks if own.rank in log.short_ranks)
-    alike = (each for each in short if _AS_LONG * each.mean_ns <= step_ns)
+    alike = (each for each in short if each.steps >= least_steps and each.mean_ns <= _LIKE_PACE * step_ns)
     return max((each.unhindered_ns - each.phases.get("data", 0) for each in alike), default=0.0)

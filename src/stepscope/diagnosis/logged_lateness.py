@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.analysis.collectives.lateness import Team
 from stepscope.analysis.collectives.logged import Logs, most_logs_of, shares_of_lateness
 from stepscope.analysis.job import Job
+from stepscope.diagnosis import slowdown
 from stepscope.diagnosis.logged_steps import since_judged
 
 STAYS = 0.85
@@ -17,6 +18,11 @@ CONFIRMED = 0.4
 """The share of the traced lateness that the step log must show."""
 _ENOUGH_TO_REFUTE = 20
 """Steps of the log."""
+
+
+def stand_alone(team: Team | None, logs: Logs) -> bool:
+    """Whether a finding may rest on them. Logs that lack some of the traced ranks only confirm or refute."""
+    return logs.on_cpu and (logs.whole or team is None)
 
 
 def own_times(logs: Logs) -> list[dict[int, float]]:
@@ -47,9 +53,9 @@ def would_count(logs: Logs) -> bool:
     return logs.series("cpu") is not None and len(logs.steps) >= _ENOUGH_TO_REFUTE
 
 
-def are_spared(logs: Logs, team: Team, cost: float) -> bool:
+def are_spared(logs: Logs, ranks: list[int], cost: float) -> bool:
     """Whether the other ranks' logged steps are too short to hold that wait beside their own work."""
-    work = max(float(np.median(team.work[at])) for at, rank in enumerate(team.ranks) if rank not in team.late.ranks)
+    work = max((ns for own in own_times(logs) for rank, ns in own.items() if rank not in ranks), default=0.0)
     return logs.step_ns - work < CONFIRMED * cost
 
 
@@ -60,6 +66,8 @@ def has_ended(job: Job, logs: Logs | None, ranks: list[int], cost: float) -> boo
     later = most_logs_of(since_judged(job), list(logs.logs))
     if later is None or ranks[0] not in later.logs:
         return False
+    if (slowed := slowdown.found(job)) and later.logs.keys() <= {*ranks, *slowed.ranks}:
+        return False  # no peer is left as it was
     return _usual_lead(later, ranks) < CONFIRMED * cost <= _usual_lead(logs, ranks)
 
 

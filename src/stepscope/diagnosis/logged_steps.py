@@ -18,6 +18,7 @@ _LEAST_PERIOD = 3
 _PERIODS_TO_TELL = 3
 _ENOUGH_SINCE = 100
 """Steps after a recovery."""
+_SAME_PACE = 0.1
 
 
 def as_traced(job: Job) -> list[RankLog]:
@@ -27,17 +28,17 @@ def as_traced(job: Job) -> list[RankLog]:
     if (finding := slowdown.found(job)) is None:
         return _whole(log, _without_slowdown(log))
     if slowdown.is_traced(job, finding.first_step or 0):
-        return _whole(log, _filled(log.after, log.before))
-    return _whole(log, _filled(_earlier(log, finding.where), log.after))
+        return _whole(log, _filled(log, log.after, log.before))
+    return _whole(log, _filled(log, _earlier(log, finding.where), log.after))
 
 
 def since_judged(job: Job) -> list[RankLog]:
-    """The steps after a change of pace, if `as_traced` is of those before it."""
+    """The steps after a change of pace, if `as_traced` may hold those before it."""
     if (log := job.log) is None or log.turn is None:
         return []
     if finding := slowdown.found(job):
         return [] if slowdown.is_traced(job, finding.first_step or 0) else _whole(log, log.after)
-    return _whole(log, log.after) if log.turn.change.ended and not _has_settled(log) else []
+    return _whole(log, log.after) if log.turn.change.ended else []
 
 
 def latest(job: Job, least_steps: int) -> list[RankLog]:
@@ -52,7 +53,9 @@ def latest(job: Job, least_steps: int) -> list[RankLog]:
 
     if slowdown.found(job) is None:
         return enough(_without_slowdown(log))
-    return _filled([] if any(map(_loads_longer, log.contrasts)) else enough(log.after), enough(log.before))
+    if any(map(_loads_longer, log.contrasts)):
+        return enough(log.before)
+    return _filled(log, enough(log.after), enough(log.before))
 
 
 def _loads_longer(contrast: Contrast) -> bool:
@@ -60,9 +63,10 @@ def _loads_longer(contrast: Contrast) -> bool:
     return after - before > max(0.1 * after, 0.02 * contrast.after.mean_ns)
 
 
-def _filled(side: list[RankLog], other: list[RankLog]) -> list[RankLog]:
-    """A rank that waits for no other may have steps on one side only."""
-    by_rank = {own.rank: own for own in (*other, *side)}
+def _filled(log: JobLog, side: list[RankLog], other: list[RankLog]) -> list[RankLog]:
+    """A rank that waits for no other may have steps on one side only. A log that stopped is of another time."""
+    running = (own for own in other if not side or own.rank not in log.stopped_ranks)
+    by_rank = {own.rank: own for own in (*running, *side)}
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
@@ -75,9 +79,19 @@ def _without_slowdown(log: JobLog) -> list[RankLog]:
     if log.turn is None:
         return log.ranks
     if log.turn.change.ended:
-        return _filled(_recovered(log), log.before) if _has_settled(log) else _filled(_earlier(log, None), log.after)
+        return _beside_spell(log)
     later = {own.rank: own.habits for own in log.after}
     return [replace(own, habits=later.get(own.rank, own.habits)) for own in log.ranks]
+
+
+def _beside_spell(log: JobLog) -> list[RankLog]:
+    """Means are of both sides if they have one pace, as one side may hold too few of what comes seldom."""
+    sides = (_recovered(log), log.before) if _has_settled(log) else (_earlier(log, None), log.after)
+    ranks, paces = _filled(log, *sides), {own.rank: own.usual.median_ns for own in log.before}
+    if any(abs(own.usual.median_ns / paces[own.rank] - 1) > _SAME_PACE for own in log.after if paces.get(own.rank)):
+        return ranks
+    around = {own.rank: own for own in log.around}
+    return [replace(around[own.rank], habits=own.habits) for own in ranks]
 
 
 def _has_settled(log: JobLog) -> bool:

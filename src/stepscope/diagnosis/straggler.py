@@ -20,6 +20,7 @@ from stepscope.diagnosis.logged_lateness import (
     logged_excess,
     moves,
     own_times,
+    stand_alone,
     would_count,
 )
 from stepscope.diagnosis.teams import caveats, comparable, matters, step_words, traced_steps
@@ -109,9 +110,15 @@ def diagnose(job: Job) -> Verdict:
 def judge(job: Job, team: Team | None, logs: Logs | None) -> tuple[Straggler | None, str | None]:
     """The straggler among some peers, or else what is worth a note."""
     found, note = _from_traces(job, team, logs) if team else (None, None)
-    if found is None and logs is not None and logs.on_cpu and (found := _from_logs(logs)) is not None:
-        return found, None
-    return found, note
+    if found is not None or logs is None or not logs.on_cpu or (logged := _from_logs(logs)) is None:
+        return found, note
+    seen = team and logged.ranks == team.late.ranks and np.median(team.late.saving) >= CONFIRMED * logged.cost
+    if seen or stand_alone(team, logs):
+        return logged, None
+    return None, (
+        f"{logged.evidence} The place is {logged.difference.where}. The traced steps do not show it, and a rank with "
+        "a short or missing log may be as late, so that is no finding."
+    )
 
 
 def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | None, str | None]:
@@ -140,7 +147,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
     evidence += _slower_too(late.runner_up, _runner_ups_lead(team, logs), team.step_ns)
     step, logged = team.step_ns, None
     if logs is not None and logs.on_cpu and not set(late.ranks) < logs.logs.keys():
-        if are_spared(logs, team, cost):
+        if are_spared(logs, late.ranks, cost):
             return None, None
     elif logs is not None and logs.on_cpu:
         peer = late.peer if late.peer in logs.logs else logs.usual_peer(late.ranks)
@@ -148,6 +155,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
         if moves(logs, late.ranks):
             return None, None
         if max(exact, sampled) >= CONFIRMED * excess:
+            # Clocks that fall well short, and no samples, leave nothing: the stricter rule for logs alone decides.
             logged = (
                 exact if exact >= 0.7 * max(sampled, min(excess, sampled or excess)) else min(excess, 1.5 * sampled)
             )

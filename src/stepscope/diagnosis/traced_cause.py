@@ -62,11 +62,13 @@ def _explained(job: Job, verdict: Verdict, traced: list[Finding]) -> Verdict:
 def _rise_ms(job: Job, finding: Finding) -> float | None:
     """Since the traces before the slowdown: the busiest rank's lead, or the least of the ranks' waits.
 
-    None if too few ranks were traced both times to tell."""
+    A late rank that was not traced both times shows in the others' waits. None if no rank can tell."""
     states = "earlier", "complete"
     ranks = [figures for figures in job.ranks if {step.state for step in figures.steps}.issuperset(states)]
     late = finding.kind == straggler.KIND
-    if not ranks or (late and not set(finding.ranks) < {figures.rank for figures in ranks}):
+    if late and not set(finding.ranks) < {figures.rank for figures in ranks}:
+        late, ranks = False, [figures for figures in ranks if figures.rank not in finding.ranks]
+    if not ranks:
         return None
     sides = []
     for state in states:

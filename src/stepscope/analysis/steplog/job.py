@@ -24,7 +24,7 @@ from stepscope.trace.notices import Notice
 
 _MOST_COMPARED = 5000
 """Rows on each side of a change."""
-_LEAST_COVERED = 0.75
+_LEAST_COVERED, _TO_THE_END = 0.75, 0.9
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,29 @@ class JobLog:
     """Each rank with the figures of its steps before the turn alone. Empty without a turn."""
     after: list[RankLog]
     """Likewise, from the turn on; if that has ended, from its end."""
+    around: list[RankLog]
+    """Likewise, of both these sides together. Empty unless the turn has ended."""
 
     @cached_property
     def short_ranks(self) -> set[int]:
-        """Those whose means are of other steps than the rest's, as when storage filled up.
+        """Those whose means are of other steps than the rest's, as when storage filled up."""
+        return _covering_less(self.ranks, _LEAST_COVERED)
 
-        A rank that waits for no other may have fewer steps in the same time, or as many in less."""
-        times = {each.rank: each.steps * each.usual.mean_ns for each in self.ranks}
-        steps, ns = _LEAST_COVERED * max(each.steps for each in self.ranks), _LEAST_COVERED * max(times.values())
-        return {each.rank for each in self.ranks if each.steps < steps and times[each.rank] < ns}
+    @cached_property
+    def stopped_ranks(self) -> set[int]:
+        """Those whose logs end well before the job does."""
+        return _covering_less(self.ranks, _TO_THE_END)
 
     @property
     def missing_ranks(self) -> int:
         return max(self.world_size - len(self.ranks), 0)
+
+
+def _covering_less(ranks: list[RankLog], share: float) -> set[int]:
+    """A rank that waits for no other may have fewer steps in the same time, or as many in less."""
+    times = {each.rank: each.steps * each.usual.mean_ns for each in ranks}
+    steps, ns = share * max(each.steps for each in ranks), share * max(times.values())
+    return {each.rank for each in ranks if each.steps < steps and times[each.rank] < ns}
 
 
 def read_logs(
@@ -85,7 +95,7 @@ def read_logs(
     if series is None:
         return None, notices
     contrasts: list[Contrast] = []
-    sides: tuple[list[RankLog], list[RankLog]] = [], []
+    sides: tuple[list[RankLog], list[RankLog], list[RankLog]] = [], [], []
     if (turn := _common_turn(ranks)) is not None:
         with executor.map(Task(partial(_divide, turn), lambda rank: _needs(rank.process)), ranks) as compared:
             for done, (rank, parts) in enumerate(zip(ranks, compared, strict=True), 1):
@@ -113,7 +123,8 @@ def _common_turn(ranks: list[RankLog]) -> Turn | None:
     """Of the ranks that are still slow, or else of those that were, the surest with the median start."""
     turns = [rank.turn for rank in ranks if rank.turn is not None]
     ended = [turn for turn in turns if turn.change.ended]
-    lasting = (turn for turn in turns if not turn.change.ended)
+    stopped = _covering_less(ranks, _TO_THE_END if ended else _LEAST_COVERED)
+    lasting = (rank.turn for rank in ranks if rank.turn and not rank.turn.change.ended and rank.rank not in stopped)
     turns = [turn for turn in lasting if not any(_stops_within(turn, spell) for spell in ended)] or ended
     if not turns:
         return None
@@ -132,13 +143,14 @@ def _stops_within(turn: Turn, spell: Turn) -> bool:
     return turn.change.stop <= spell.change.stop + doubt and abs(turn.change.start - spell.change.start) <= doubt
 
 
-def _divide(turn: Turn, rank: RankLog) -> tuple[Contrast | None, RankLog | None, RankLog | None] | None:
+def _divide(turn: Turn, rank: RankLog) -> tuple[Contrast | None, RankLog | None, RankLog | None, RankLog | None] | None:
     """At the job's turn and not the rank's own, so that all ranks' figures are of the same steps."""
     if (log := read_log(rank.process.folder)) is None:
         return None
     change = turn.change
-    sides = log.position < change.start, log.position >= (change.stop if change.ended else change.start)
-    return _contrast(turn, rank, log), narrowed(rank, log, sides[0]), narrowed(rank, log, sides[1])
+    before, after = log.position < change.start, log.position >= (change.stop if change.ended else change.start)
+    around = narrowed(rank, log, before | after) if change.ended else None
+    return _contrast(turn, rank, log), narrowed(rank, log, before), narrowed(rank, log, after), around
 
 
 def _contrast(turn: Turn, rank: RankLog, log: Log) -> Contrast | None:
