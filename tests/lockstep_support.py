@@ -12,12 +12,12 @@ SAVE = ("other", Name("log_images", "train.py", 80, None, "time.sleep"))
 SLEEP = ("forward", Name("augment", "model.py", 8, None, "time.sleep"))
 
 
-def write_logs(folder, ranks, steps, more, lengths=None):
+def write_logs(folder, ranks, steps, more, lengths=None, waits=True):
     """All but the model's extra time is off the CPU."""
 
     def step_of(rank, number):
         own = more(rank, number)
-        wait = max(sum(more(each, number).values()) for each in range(ranks)) - sum(own.values())
+        wait = max(sum(more(each, number).values()) for each in range(ranks)) - sum(own.values()) if waits else 0
         places = {place: USUAL.get(place, 0) + own.get(place, 0) for place in USUAL | own}
         places[BACKWARD] += wait
         return {"places": places, "idle": wait + sum(own.values()) - own.get(MODEL, 0)}

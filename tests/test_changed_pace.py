@@ -3,7 +3,7 @@
 import pytest
 from lockstep_support import DECODE, FETCH, SAVE, SLEEP, by_kind, notes_of, write_cpu_traces, write_logs
 from pytest import approx
-from steplog_support import AUGMENT, LOAD, MODEL, USUAL, write_job
+from steplog_support import AUGMENT, LOAD, MODEL
 from support import kinds, report_of
 
 
@@ -133,24 +133,11 @@ def test_the_part_of_a_slowdown_that_waits_for_data_counts_once(tmp_path, older)
     assert not older or found["input_bound"]["where"].startswith("decode")
 
 
-def write_apart(folder, steps, more):
-    """Ranks that do not wait for one another."""
-    for rank, count in enumerate(steps):
-
-        def step_of(rank, number):
-            own = more(rank, number)
-            places = {place: USUAL.get(place, 0) + own.get(place, 0) for place in USUAL | own}
-            return {"places": places, "idle": sum(own.values())}
-
-        write_job(folder, count, step_of, len(steps), [rank])
-    return folder
-
-
 def test_one_rank_s_recovery_does_not_end_the_slowdown_of_another(tmp_path):
     def more(rank, number):
         return {SLEEP: 60 * (number >= 100 if rank else 600 <= number < 700)}
 
-    found = by_kind(write_apart(tmp_path, [1000, 400], more))["slowdown"]
+    found = by_kind(write_logs(tmp_path, 2, 1000, more, {1: 400}, waits=False))["slowdown"]
     assert (found["ranks"], found["first_step"]) == ([1], 100)
 
 
@@ -158,7 +145,7 @@ def test_a_rank_too_slow_to_reach_another_s_slowdown_is_still_judged(tmp_path):
     def more(rank, number):
         return {FETCH: 400} if rank else {SLEEP: 40 * (number >= 200)}
 
-    found = by_kind(write_apart(tmp_path, [800, 100], more))
+    found = by_kind(write_logs(tmp_path, 2, 800, more, {1: 100}, waits=False))
     assert found.keys() == {"slowdown", "input_bound"} and found["input_bound"]["ranks"] == [1]
 
 

@@ -71,6 +71,7 @@ class _Imbalance:
     """Nothing but its CPU time sets a rank apart, and that stays high or low for several steps."""
     beyond_mean: float = 0.0
     """The part of `cost` that lies beyond the ranks' mean wait for data, which is all that input_bound counts."""
+    traced: bool = False
 
 
 def diagnose(job: Job) -> Verdict:
@@ -94,7 +95,7 @@ def diagnose(job: Job) -> Verdict:
         where=where,
         cost_ms=worst.cost / 1e6,
         cost_share=worst.cost / worst.step,
-        evidence=worst.evidence + caveats(job, None if _tell_all(team, logs) else traced_steps(team), logs),
+        evidence=worst.evidence + caveats(job, traced_steps(team) if worst.traced else None, logs),
         advice=advice,
     )
     cause = {"gc": "host/code/gc", "shapes": "device/compute/uneven"}.get(worst.cause, "")
@@ -107,10 +108,6 @@ def _judge(job: Job, team: Team | None, logs: Logs | None) -> _Imbalance | None:
         return _from_traces(job, team, logs)
     logged = _from_logs(job, team, logs)
     return logged if logged is None or logged.drifts or stand_alone(team, logs) else _from_traces(job, team, logs)
-
-
-def _tell_all(team: Team | None, logs: Logs | None) -> bool:
-    return logs is not None and stand_alone(team, logs) and logs.series("cpu") is not None
 
 
 def _from_logs(job: Job, team: Team | None, logs: Logs) -> _Imbalance | None:
@@ -177,7 +174,7 @@ def _from_traces(job: Job, team: Team | None, logs: Logs | None) -> _Imbalance |
         f"over {counted(len(waits), 'traced step')}. {_turns(team.work, team.ranks)}{_inputs(team, logs)}"
     )
     ranks = _often_late(shares, team.ranks) if shares.max() < STAYS else team.ranks
-    return _Imbalance(ranks, cost, team.step_ns, _phase(team, cause), cause, evidence)
+    return _Imbalance(ranks, cost, team.step_ns, _phase(team, cause), cause, evidence, traced=True)
 
 
 def _lead(efforts: Floats) -> Floats:

@@ -59,7 +59,7 @@ def in_traces(team: Team, logs: Logs | None, rank: int, peer: int) -> Difference
     )
     spot = None
     if logs and rank in logs.logs and not computes:
-        spot = logs.spot(rank, peer if peer in logs.logs else logs.usual_peer([rank]), phase)
+        spot = logs.spot(rank, logs.usual_peer([rank], peer), phase)
     function = None if computes else _function(frame)
     # All ranks run the outer functions, and many functions the same operator, so neither alone can tell.
     shared = bool(function and frame and all(others.get(site, 0) >= SHARED * sites[site] for site in (frame, held[0])))

@@ -150,8 +150,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
         if are_spared(logs, late.ranks, cost):
             return None, None
     elif logs is not None and logs.on_cpu:
-        peer = late.peer if late.peer in logs.logs else logs.usual_peer(late.ranks)
-        exact, sampled = logged_excess(logs, late.ranks, peer)
+        exact, sampled = logged_excess(logs, late.ranks, logs.usual_peer(late.ranks, late.peer))
         if moves(logs, late.ranks):
             return None, None
         if max(exact, sampled) >= CONFIRMED * excess:

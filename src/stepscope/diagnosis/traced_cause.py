@@ -31,12 +31,16 @@ def _is_open(job: Job, verdict: Verdict) -> bool:
 def _explained(job: Job, verdict: Verdict, traced: list[Finding]) -> Verdict:
     (slowed,) = verdict.findings
     dated = any(step.state == "earlier" for figures in job.ranks for step in figures.steps)
-    rises = [(each, _rise_ms(job, each)) for each in traced]
-    new = [each for each, rise in rises if rise is None or rise >= min(each.cost_ms, slowed.cost_ms) / 2]
-    # Without an earlier trace, only its size speaks for it.
-    fitting = [each for each in new if ALIKE * each.cost_ms <= slowed.cost_ms]
-    grown = [each for each, rise in rises if rise is not None and each in new]
-    enough = [each for each in (grown if dated else fitting) if each.cost_ms >= ALIKE * slowed.cost_ms]
+    new, enough = [], []
+    for each in traced:
+        rise = _rise_ms(job, each)
+        if rise is not None and rise < min(each.cost_ms, slowed.cost_ms) / 2:
+            continue
+        new.append(each)
+        # Without an earlier trace, only its size speaks for it.
+        fits = rise is not None if dated else ALIKE * each.cost_ms <= slowed.cost_ms
+        if fits and each.cost_ms >= ALIKE * slowed.cost_ms:
+            enough.append(each)
     if not enough:
         kinds = " or ".join(dict.fromkeys(each.kind for each in new))
         more = f" What is found under {kinds} may overlap with this." if new else ""

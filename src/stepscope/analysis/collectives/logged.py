@@ -89,8 +89,10 @@ class Logs:
         """All that the samples show to be no wait."""
         return sum(each.ns for place, each in self.logs[rank].steady.places.items() if not may_wait(place))
 
-    def usual_peer(self, ranks: list[int]) -> int:
-        """Of the ranks other than these, which must not be all."""
+    def usual_peer(self, ranks: list[int], traced: int | None = None) -> int:
+        """Of the ranks other than these, which must not be all. The one that the traces chose, if it has a log."""
+        if traced is not None and traced in self.logs:
+            return traced
         others = sorted(self.logs.keys() - set(ranks), key=self.sampled_ns)
         return others[(len(others) - 1) // 2]
 

@@ -50,7 +50,7 @@ class JobLog:
     after: list[RankLog]
     """Likewise, from the turn on; if that has ended, from its end."""
     around: list[RankLog]
-    """Likewise, of both these sides together. Empty unless the turn has ended."""
+    """Likewise, of both these sides together, and without habits. Empty unless the turn has ended."""
 
     @cached_property
     def short_ranks(self) -> set[int]:
@@ -149,7 +149,7 @@ def _divide(turn: Turn, rank: RankLog) -> tuple[Contrast | None, RankLog | None,
         return None
     change = turn.change
     before, after = log.position < change.start, log.position >= (change.stop if change.ended else change.start)
-    around = narrowed(rank, log, before | after) if change.ended else None
+    around = narrowed(rank, log, before | after, habits=False) if change.ended else None
     return _contrast(turn, rank, log), narrowed(rank, log, before), narrowed(rank, log, after), around
 
 

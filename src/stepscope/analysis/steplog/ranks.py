@@ -107,7 +107,7 @@ def reduce_log(process: Process, log: Log) -> RankLog:
     )
 
 
-def narrowed(rank: RankLog, log: Log, among: Flags) -> RankLog | None:
+def narrowed(rank: RankLog, log: Log, among: Flags, *, habits: bool = True) -> RankLog | None:
     """With the means, efforts and habits of these rows alone. None if none of them is calm."""
     if not (calm := among & log.calm).any():
         return None
@@ -119,7 +119,7 @@ def narrowed(rank: RankLog, log: Log, among: Flags) -> RankLog | None:
         steady=measure(log, calm & ~once) if once.any() else usual,
         steady_data_ns=_steady_data(log, calm, usual),
         efforts=measure_efforts(log, among & ~once),
-        habits=find_habits(log, among),
+        habits=find_habits(log, among) if habits else None,
     )
 
 
