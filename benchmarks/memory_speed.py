@@ -14,7 +14,7 @@ import stepscope
 from stepscope.capture.backends.torch_tensors import list_tensors
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from memory_support import Snapshot, stack
+from support.memory import Snapshot, stack
 
 STEPS, BLOCKS = 10, 10_000
 

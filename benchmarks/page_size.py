@@ -12,8 +12,8 @@ from pathlib import Path
 import stepscope
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from html_support import logged_job
 from support import kernel, launch, op, step
+from support.html import logged_job
 
 
 def million_events(path: Path) -> Path:

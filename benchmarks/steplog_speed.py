@@ -12,7 +12,7 @@ from process_tree import run_report
 from stepscope.analysis.steplog.following import Follower
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from steplog_support import Writer, slowed, write_job
+from support.steplog import Writer, slowed, write_job
 
 STEPS = 100_000
 

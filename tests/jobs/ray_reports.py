@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from ray_cluster import local_ray, second_node
-from scale_support import everything, write_ranks
-from steplog_support import slowed, write_job
 from support import STEPSCOPE, cli
-from worker_tasks import attempts, is_running, node_of, results_of, until
+from support.scale import everything, write_ranks
+from support.steplog import slowed, write_job
+from support.worker_tasks import attempts, is_running, node_of, results_of, until
 
 import stepscope
 from stepscope.executor import cluster

@@ -3,7 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
-import ascend_files
+from support import ascend_files
 
 
 def analyse(profiler_path, max_process_number=1, export_type=None):
