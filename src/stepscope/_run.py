@@ -102,7 +102,7 @@ class Run:
             format: perfetto, chrome, csv (a folder) or db. By default, the ending of `out` tells.
             steps: ``"10:13"`` or ``(10, 13)`` for steps 10 to 12; one step; or a list of steps.
             python: Keep Python frames.
-            force: Replace a file that is no earlier export. An input or a recording is never replaced.
+            force: Replace a file that stepscope did not write, or that was changed since; never an input.
         """
         from stepscope.export.exporting import export
         from stepscope.export.options import check_options

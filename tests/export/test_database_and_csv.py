@@ -187,7 +187,7 @@ def test_a_long_table_is_split_and_no_stale_or_foreign_file_is_mixed_in(run, tmp
 
 def test_a_file_of_the_users_own_with_a_tables_name_is_not_replaced(run, tmp_path):
     (tmp_path / "steps.csv").write_text("step,loss\n")
-    with pytest.raises(stepscope.StepscopeError, match=r"steps\.csv: it is in the way"):
+    with pytest.raises(stepscope.StepscopeError, match=r"steps\.csv: stepscope did not write it"):
         run.export(tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("steps.csv", "step,loss\n")]
     run.export(tmp_path, force=True)

@@ -186,7 +186,7 @@ def test_any_other_file_is_replaced_only_by_force(job, run, tmp_path):
     (tmp_path / "broken.json.gz").write_bytes(b"\x1f\x8b\x08")
     before = snapshot(tmp_path)
     for path in before:
-        with pytest.raises(stepscope.StepscopeError, match=r"^[^\n]*is no export of stepscope's.*--force"):
+        with pytest.raises(stepscope.StepscopeError, match=r"^[^\n]*did not write it.*--force"):
             run.export(path)
     assert snapshot(tmp_path) == before
     assert cli("export", job, "-o", tmp_path / "analysis.db", "--force").returncode == 0

@@ -232,13 +232,13 @@ def test_the_commands_write_the_page_and_leave_their_output_and_inputs_alone(tmp
     assert list(out.parent.iterdir()) == [out] and sorted(tmp_path.glob("[ab]/**/*")) == inputs
 
 
-def test_a_page_replaces_nothing_but_a_page(tmp_path, job, report):
+def test_a_page_never_replaces_a_trace_or_a_folder(tmp_path, job, report):
     trace, link = job / "rank0.json", tmp_path / "link.html"
     link.symlink_to(trace)
     held = trace.read_bytes()
-    for out, why in ((trace, "no HTML page"), (link, "no HTML page"), (job, "a folder"), (trace / "p", "not a folder")):
+    for out, why in ((trace, "a recording"), (link, "a recording"), (job, "a folder"), (trace / "p", "not a folder")):
         with pytest.raises(stepscope.StepscopeError, match=why):
-            report.to_html(out)
+            report.to_html(out, force=True)
     result = cli("report", job, "--html", trace)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1) and trace.read_bytes() == held
 
@@ -250,7 +250,7 @@ def test_a_full_disk_keeps_the_earlier_page(tmp_path, report, monkeypatch):
     (out := tmp_path / "page.html").write_text("<!doctype html>earlier")
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(stepscope.StepscopeError, match="No space left"):
-        report.to_html(out)
+        report.to_html(out, force=True)
     assert list(tmp_path.iterdir()) == [out] and out.read_text().endswith("earlier")
 
 

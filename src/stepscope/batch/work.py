@@ -20,7 +20,13 @@ _MANY = 8
 
 
 def process(
-    jobs: Sequence[Job], root: Path, out: Path, exports: Collection[str], executor: Executor, progress: Progress
+    jobs: Sequence[Job],
+    root: Path,
+    out: Path,
+    exports: Collection[str],
+    force: bool,
+    executor: Executor,
+    progress: Progress,
 ) -> list[Outcome]:
     """All files are read first. Then a large job has the executor for its ranks, and small ones share it."""
     cache = Cache()
@@ -30,7 +36,7 @@ def process(
     for job in jobs:
         own = list(itertools.islice(stored, len(job.found.files)))
         is_large = len(jobs) == 1 or max(len(own), len(job.found.processes)) >= _MANY
-        (large if is_large else small).append(Order(job, own, cache, root / job.name, out / job.name, exports))
+        (large if is_large else small).append(Order(job, own, cache, root / job.name, out / job.name, exports, force))
     outcomes: dict[int, Outcome] = {}
     for for_jobs, for_ranks, orders in ((executor.at_home(), InProcess(), small), (InProcess(), executor, large)):
         try:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stepscope._errors import InputError, UsageError
-from stepscope.cli.console import progress_bar, say, say_warnings
+from stepscope.cli.console import Force, progress_bar, say, say_warnings
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import printable
 from stepscope.trace.notices import counted
@@ -29,6 +29,7 @@ def analyse(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="For the results.", show_default="stepscope-analysis/DIR"),
     ] = None,
+    force: Force = False,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
@@ -59,7 +60,7 @@ def analyse(
     say_warnings(unreadable)
     written = 0
     with progress_bar() as progress:
-        outcomes = list(process(found, root, out, exports, executor, progress or (lambda *_: None))) if found else []
+        outcomes = process(found, root, out, exports, force, executor, progress or (lambda *_: None)) if found else []
     for outcome in outcomes:
         if outcome.failed:
             say(outcome.line)

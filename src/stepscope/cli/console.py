@@ -28,6 +28,9 @@ Paths = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON, with every row, and times in ms.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page that opens offline.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a file that stepscope did not write, or that was changed since.")
+]
 Unit = Annotated[str, typer.Option(metavar="s|ms|us|ns", help="The unit of times in the terminal.")]
 Attempt = Annotated[
     int | None,
@@ -49,21 +52,21 @@ def say(message: str) -> None:
     print(f"stepscope: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def check_html(out: Path | None) -> None:
+def check_html(out: Path | None, force: bool) -> None:
     """Refuse now, before the long work."""
     if out is not None:
         from stepscope.report.html.saving import check_target
 
-        check_target(out)
+        check_target(out, force)
 
 
 @contextlib.contextmanager
-def writing_html(result: Report | Diff, out: Path | None) -> Iterator[None]:
+def writing_html(result: Report | Diff, out: Path | None, force: bool) -> Iterator[None]:
     """Write the page first, as a closed pipe ends the printing. Say how that went last, where it is seen."""
     failure = None
     try:
         if out is not None:
-            result.to_html(out)
+            result.to_html(out, force=force)
     except UsageError as error:
         failure = error
     yield

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stepscope._errors import UsageError
-from stepscope.cli.console import Html, Json, Unit, check_html, progress_bar, say, show, width_of, writing_html
+from stepscope.cli.console import Force, Html, Json, Unit, check_html, progress_bar, say, show, width_of, writing_html
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
@@ -31,6 +31,7 @@ def diff(
     as_json: Json = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     html: Html = None,
+    force: Force = False,
     unit: Unit = "ms",
     device: Device = None,
     peak_tflops: PeakTflops = None,
@@ -51,11 +52,11 @@ def diff(
         raise UsageError("choose one of --json and --markdown")
     limit = None if fail_above is None else _share(fail_above)
     check_unit(unit)
-    check_html(html)
+    check_html(html, force)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
         result = compare(*sides, progress=progress, jobs=jobs, ray=ray, **options)
-    with writing_html(result, html):
+    with writing_html(result, html, force):
         if as_json or markdown:
             print(result.to_json() if as_json else result.to_markdown(unit=unit))
         else:

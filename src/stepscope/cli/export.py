@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stepscope.cli.console import Attempt, Paths, progress_bar, say, say_warnings
+from stepscope.cli.console import Attempt, Force, Paths, progress_bar, say, say_warnings
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.export.options import check_options
 from stepscope.trace.notices import counted, numbered
@@ -24,7 +24,7 @@ def export(
     ranks: Annotated[str, typer.Option(help="The ranks to keep, such as 0,3 or 0-7.")] = "all",
     steps: Annotated[str, typer.Option(help="The steps to keep; 10:13 is steps 10, 11 and 12.")] = "all",
     python: Annotated[bool, typer.Option(help="Keep Python frames, often most of a trace.")] = True,
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that is no earlier export.")] = False,
+    force: Force = False,
     attempt: Attempt = None,
     jobs: Jobs = None,
     ray: Ray = None,

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import sys
 
-from stepscope.cli.console import Attempt, Html, Json, Paths, Unit, check_html, progress_bar, show_report, writing_html
+from stepscope.cli.console import (
+    Attempt,
+    Force,
+    Html,
+    Json,
+    Paths,
+    Unit,
+    check_html,
+    progress_bar,
+    show_report,
+    writing_html,
+)
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
@@ -14,6 +25,7 @@ def report(
     paths: Paths,
     as_json: Json = False,
     html: Html = None,
+    force: Force = False,
     unit: Unit = "ms",
     attempt: Attempt = None,
     device: Device = None,
@@ -27,11 +39,11 @@ def report(
     from stepscope._run import load
 
     check_unit(unit)
-    check_html(html)
+    check_html(html, force)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
         result = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray).report(**options)
-    with writing_html(result, html):
+    with writing_html(result, html, force):
         if as_json:
             print(result.to_json())
         else:

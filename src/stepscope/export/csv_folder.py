@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import itertools
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,28 +21,27 @@ _MAX_CELL = 32_000
 
 _TIMES = ("start_ns", "time_ns")
 _NAMES = [table.name for table in (*TABLES, CAPTURES, WARNINGS)]
-_FILE_NAME = re.compile(rf"({'|'.join(_NAMES)})(\.[0-9]+)?\.csv")
 _HEADINGS = (codecs.BOM_UTF8 + b"capture,rank,", codecs.BOM_UTF8 + b"kind,message\r\n")
 # An apostrophe is escaped too, so that taking off the first one always gives the text back.
 _FORMULA = r"^([\t\r\n']|[\s\pZ\pC]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}])"
 
 
-def is_exported_table(path: Path) -> bool:
-    if not _FILE_NAME.fullmatch(path.name) or not path.is_file():
+def _has_our_heading(path: Path) -> bool:
+    if not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(32).startswith(_HEADINGS)
 
 
 def earlier_tables(folder: Path) -> list[Path]:
-    """The files of an earlier export. Other numbered files are copies that the user made."""
+    """The files that an export into `folder` replaces. Other numbered files are copies that the user made."""
     found = []
     for name in _NAMES:
         if os.path.lexists(plain := folder / f"{name}.csv"):
-            found += [plain] if is_exported_table(plain) else []
+            found += [plain]
         else:
             numbered = (folder / f"{name}.{number}.csv" for number in itertools.count(1))
-            parts = list(itertools.takewhile(is_exported_table, numbered))
+            parts = list(itertools.takewhile(_has_our_heading, numbered))
             found += parts if len(parts) > 1 else []
     return found
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sqlite3
 import tempfile
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from stepscope.export.csv_folder import earlier_tables, write_csv
 from stepscope.export.database import check_closed, write_database
 from stepscope.export.options import Options
 from stepscope.export.perfetto import write_perfetto
-from stepscope.export.replacing import check_file, check_in_folder
+from stepscope.export.replacing import Overwriting
 from stepscope.store.dataset import Dataset, Progress
 from stepscope.trace.notices import Notice
 from stepscope.trace.sql import connect, fetch_row
@@ -48,16 +47,17 @@ class Export:
 
 def export(dataset: Dataset, options: Options, progress: Progress, job: Job | None = None) -> Export:
     """`job` is the analysis of the whole dataset, if the caller has it."""
+    overwriting = Overwriting(options.force, dataset)
     try:
-        if options.format != "csv":
-            check_file(options.out, dataset, options.force)
         if options.format == "db":
             check_closed(options.out)
+        for path in earlier_tables(options.out) if options.format == "csv" else [options.out]:
+            overwriting.check(path)
         with tempfile.TemporaryDirectory(prefix="stepscope-") as spill, connect(Path(spill)) as connection:
             threads = min(fetch_row(connection, "SELECT current_setting('threads')")[0], _MAX_THREADS)
             connection.execute(f"SET threads = {threads}")
             connection.execute(f"SET memory_limit = '{max(threads, 2) * _MEMORY_MB_PER_THREAD}MiB'")
-            return _write(choose(connection, dataset, options, progress, job), dataset)
+            return _write(choose(connection, dataset, options, progress, job), overwriting)
     except OSError as error:
         raise InputError(f"{options.out}: cannot write it ({error.strerror or error})") from None
     except (MemoryError, sqlite3.Error, duckdb.IOException, duckdb.OutOfMemoryException) as error:
@@ -65,15 +65,14 @@ def export(dataset: Dataset, options: Options, progress: Progress, job: Job | No
         raise InputError(f"{options.out}: cannot write it ({cause})") from None
 
 
-def _write(contents: Contents, dataset: Dataset) -> Export:
+def _write(contents: Contents, overwriting: Overwriting) -> Export:
     options, slices, flows = contents.options, None, None
     if options.format == "csv":
-        check = functools.partial(check_in_folder, dataset=dataset, force=options.force)
-        with output.new_folder(options.out, earlier_tables, check) as folder:
+        with output.new_folder(options.out, earlier_tables, overwriting) as folder:
             write_csv(contents, folder)
             size = sum(file.stat().st_size for file in folder.iterdir())
     else:
-        with output.new_file(options.out) as path:
+        with output.new_file(options.out, overwriting) as path:
             if options.format == "db":
                 write_database(contents, path)
             else:

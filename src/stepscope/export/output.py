@@ -1,4 +1,4 @@
-"""Puts an export in place whole or not at all."""
+"""Puts an output in place whole or not at all."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from stepscope._errors import UsageError
+from stepscope.export.receipts import note_written
+from stepscope.export.replacing import Overwriting
 from stepscope.runfolder.writing import PARTIAL_SUFFIX
 
 _PARTIAL_PREFIX = ".stepscope-"
@@ -22,8 +24,8 @@ except ImportError:  # it has no wheels for this platform
 
 
 @contextlib.contextmanager
-def new_file(out: Path) -> Iterator[Path]:
-    """Yield a path to write, which then becomes `out`."""
+def new_file(out: Path, overwriting: Overwriting) -> Iterator[Path]:
+    """Yield a path to write, which then becomes `out`. What is there is checked last, as writing may take minutes."""
     target = Path(os.path.realpath(out))
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_in(target.parent)
@@ -31,6 +33,8 @@ def new_file(out: Path) -> Iterator[Path]:
     try:
         yield partial
         _flush(partial)
+        note_written(partial)
+        overwriting.check(out)
         if target.exists():
             shutil.copymode(target, partial)
         os.replace(partial, target)
@@ -39,8 +43,8 @@ def new_file(out: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_folder(out: Path, find_earlier: Callable[[Path], list[Path]], check: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield a folder to fill. Its files then replace the earlier export's, and others that pass `check`."""
+def new_folder(out: Path, find_earlier: Callable[[Path], list[Path]], overwriting: Overwriting) -> Iterator[Path]:
+    """Yield a folder to fill. Its files then replace the earlier output's and their namesakes, all or none."""
     target = Path(os.path.realpath(out))
     existed = target.exists()
     if existed and not target.is_dir():
@@ -52,14 +56,14 @@ def new_folder(out: Path, find_earlier: Callable[[Path], list[Path]], check: Cal
         files = list(partial.iterdir())
         for file in files:
             _flush(file)
+            note_written(file)
         if not existed:
             partial.rename(target)
             return
-        earlier = find_earlier(target)
-        for file in files:
-            if os.path.lexists(target / file.name) and target / file.name not in earlier:
-                check(out / file.name)
-                earlier.append(target / file.name)
+        namesakes = filter(os.path.lexists, (target / file.name for file in files))
+        earlier = sorted({*find_earlier(target), *namesakes})
+        for path in earlier:
+            overwriting.check(out / path.name)
         moves = [(path, partial / f"{path.name}.earlier") for path in earlier]
         _move_all(moves + [(file, target / file.name) for file in files])
     finally:

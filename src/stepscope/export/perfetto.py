@@ -50,8 +50,7 @@ _TIME_TAG = _SEQUENCE + number(_Packet.TIMESTAMP, 0)[:-1]
 _FIRST_COUNTER = 1 << 32
 
 _OWN_NAME = message(_Interned.ARGUMENT_NAME, number(1, 1), text(2, DESCRIPTION))
-SIGNATURE = message(1, _SEQUENCE, _STATE_CLEARED) + message(1, _SEQUENCE, message(_Packet.INTERNED, _OWN_NAME))
-"""How each file begins: with a name that no event uses, by which a later export knows it."""
+_OPENING = message(1, _SEQUENCE, _STATE_CLEARED) + message(1, _SEQUENCE, message(_Packet.INTERNED, _OWN_NAME))
 
 
 def write_perfetto(contents: Contents, file: BinaryIO) -> Timeline:
@@ -70,7 +69,7 @@ def write_perfetto(contents: Contents, file: BinaryIO) -> Timeline:
 class _Perfetto(Canvas):
     def __init__(self, file: BinaryIO, shift_ns: int) -> None:
         self._file, self._shift_ns = file, shift_ns
-        self._buffer = bytearray(SIGNATURE)
+        self._buffer = bytearray(_OPENING)
         self._pairs = pairs()
         self._iids = itertools.count(2)
         self._interned: dict[tuple[int, str], int] = {}

@@ -98,12 +98,16 @@ class Diff:
 
         return render_markdown(self, unit)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One page that needs no server and makes no request. With `path`, it is written there too."""
+    def to_html(self, path: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
+        """One page that needs no server and makes no request. With `path`, it is written there too.
+
+        Args:
+            force: Replace a file that stepscope did not write, or that was changed since.
+        """
         from stepscope.report.html.diff_page import diff_page
         from stepscope.report.html.saving import saved
 
-        return saved(diff_page(self), path)
+        return saved(diff_page(self), path, force)
 
     def _repr_html_(self) -> str:
         from stepscope.report.html.rendering import framed

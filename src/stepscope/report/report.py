@@ -131,12 +131,17 @@ class Report:
 
         return as_string(render_report(self, unit, PIPED_WIDTH))
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One page that needs no server and makes no request. With `path`, it is written there too."""
+    def to_html(self, path: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
+        """One page that needs no server and makes no request. With `path`, it is written there too.
+
+        Args:
+            force: Replace a file that stepscope did not write, or that was changed since.
+        """
         from stepscope.report.html.report_page import report_page
         from stepscope.report.html.saving import saved
 
-        return saved(report_page(self, vars(self).get(_SOURCE)), path)
+        source = vars(self).get(_SOURCE)
+        return saved(report_page(self, source), path, force, source and source.dataset)
 
     def _repr_html_(self) -> str:
         from stepscope.report.html.rendering import framed

@@ -8,6 +8,7 @@ offer by its answer. Every file has one writer.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -133,6 +134,12 @@ def claim_id(run_folder: Path, request_id: str) -> bool:
 
 
 def write_request(run_folder: Path, request: Request) -> None:
+    """Replace any earlier request. Raise FileExistsError if a file that is no request has its name."""
+    try:
+        if (sighting := look(run_folder)) is not None:
+            parse_request(sighting)
+    except UsageError:
+        raise FileExistsError(errno.EEXIST, "it holds no request; move it", str(run_folder / TRIGGER_NAME)) from None
     _write(run_folder / TRIGGER_NAME, asdict(request))
 
 

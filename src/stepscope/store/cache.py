@@ -30,7 +30,7 @@ class Cache:
     """One user's hold on the cache. No entry that it has named is removed for as long as it lives."""
 
     def __init__(self) -> None:
-        self.folder = _usable_folder()
+        self.folder = cache_folder()
         self.token = os.urandom(8).hex()
         """In the names of the folders that are being built under this hold, by any process."""
         self._max_bytes = _max_bytes()
@@ -129,7 +129,7 @@ def _max_bytes() -> int:
     raise UsageError(f"STEPSCOPE_CACHE_GB must be a number from 0, not {written!r}")
 
 
-def _usable_folder() -> Path:
+def cache_folder() -> Path:
     """The chosen or usual folder, or a temporary one if that cannot be written to."""
     try:
         folder = _wanted_folder()

@@ -1,4 +1,4 @@
-"""Puts a page on disk, whole or not at all, and never in the place of anything but a page."""
+"""Puts a page on disk, whole or not at all."""
 
 from __future__ import annotations
 
@@ -7,39 +7,31 @@ from pathlib import Path
 
 from stepscope._errors import UsageError
 from stepscope.export.output import new_file
+from stepscope.export.receipts import note_written
+from stepscope.export.replacing import Overwriting
 from stepscope.runfolder.writing import PARTIAL_SUFFIX, move_to_free_name
+from stepscope.store.dataset import Dataset
 
-_OPENINGS = (b"<!doctype html", b"<html")
 
-
-def check_target(out: Path) -> None:
-    """No input is HTML, so this also keeps a page off every trace, log and manifest."""
+def check_target(out: Path, force: bool) -> None:
+    """Raise UsageError if a page could not be saved there."""
     out = Path(os.path.expanduser(out))
     try:
-        if not out.exists():
-            folder = next(path for path in out.absolute().parents if path.exists())
-            if not folder.is_dir():
-                raise UsageError(f"{out}: cannot write it, as {folder} is not a folder")
-            return
-        if not out.is_file():
-            raise UsageError(
-                f"{out}: it is {'a folder' if out.is_dir() else 'not a regular file'}; name a file to write"
-            )
-        with out.open("rb") as file:
-            opening = file.read(64)
+        folder = next((path for path in out.absolute().parents if path.exists()), out)
+        if not folder.is_dir():
+            raise UsageError(f"{out}: cannot write it, as {folder} is not a folder")
+        Overwriting(force, None).check(out)
     except OSError as error:
         raise _cannot_write(out, error) from None
-    if opening and not opening.lstrip().lower().startswith(_OPENINGS):
-        raise UsageError(f"{out}: it exists, and is no HTML page; choose another name, or remove it")
 
 
-def saved(page: str, out: str | os.PathLike[str] | None) -> str:
+def saved(page: str, out: str | os.PathLike[str] | None, force: bool, inputs: Dataset | None = None) -> str:
     """Return the page, which is first written to `out` if there is one."""
     if out is not None:
         path = Path(os.path.expanduser(out))
-        check_target(path)
+        check_target(path, force)
         try:
-            with new_file(path) as partial:
+            with new_file(path, Overwriting(force, inputs)) as partial:
                 partial.write_bytes(page.encode())
         except OSError as error:
             raise _cannot_write(path, error) from None
@@ -52,6 +44,7 @@ def save_beside(page: str, wanted: Path) -> Path:
     try:
         try:
             partial.write_bytes(page.encode())
+            note_written(partial)
             return move_to_free_name(partial, wanted)
         finally:
             partial.unlink(missing_ok=True)
