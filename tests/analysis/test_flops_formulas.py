@@ -10,7 +10,7 @@ from support.flops import BF16, call
 import stepscope
 from stepscope.analysis.flops.attention import _twice_pairs
 from stepscope.analysis.flops.calls import Call, parse_inputs
-from stepscope.analysis.flops.catalogue import entry_of, is_matrix_kernel
+from stepscope.analysis.flops.catalogue import entry_of
 from stepscope.analysis.flops.peaks import _rows, find_peak, known_devices
 from stepscope.analysis.flops.tree import evaluate
 
@@ -96,9 +96,6 @@ def test_matrix_work_is_told_by_whole_words():
     ]
     others = ["record_param_comms", "aten::flatten", "aten::upsample_bilinear2d", "fbgemm::offsets_range", "convert"]
     assert [bool(entry_of(name).level) for name in matrix + others] == [True] * 5 + [False] * 5
-    matrix = ["ampere_sgemm_128x64_nn", "nvjet_tst_128x256", "Cijk_Alik_Bljk_BBS", "void flash::flash_fwd_kernel<1>(a)"]
-    others = ["triton_poi_fused_addmm_0", "fbgemm_gpu::permute<int>(int)", "void convert<float>(gemm)", "ncclDevKernel"]
-    assert [is_matrix_kernel(name) for name in matrix + others] == [True] * 4 + [False] * 4
 
 
 def test_a_convolution_without_scalars_is_recovered_from_its_backward(tmp_path):

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from stepscope.trace.intervals import Flags, Ints, Spans, locate
+from stepscope.trace.kernels import FAMILIES, PRECISIONS, classify, family_of, family_of_operator
 from stepscope.trace.nesting import pick
 from stepscope.trace.schema import PHASES
 from stepscope.trace.sql import Connection, fetch_ints
@@ -99,6 +100,10 @@ class DeviceEvents(Events[DeviceSort]):
     launch: Ints
     operator: Ints
     """Both are rows of the host's events."""
+    family: Ints
+    """Index into FAMILIES."""
+    precision: Ints
+    """Index into PRECISIONS."""
 
 
 @dataclass(frozen=True)
@@ -164,12 +169,24 @@ def read_arrays(connection: Connection) -> Arrays:
     parent = row_of(host.pop("parent_id"))
     links = {name: row_of(device.pop(f"{name}_id")) for name in ("launch", "operator")}
     links["step"] = Lookup(steps.id)(device.pop("step_id"))
-    return Arrays(
-        HostEvents(**host, sorts=list(map(HostSort._make, sorts)), parent=parent, by_id=row_of.order),
-        DeviceEvents(**device, **links, sorts=list(map(DeviceSort._make, kinds))),
-        steps,
-        phases,
-    )
+    calls = HostEvents(**host, sorts=list(map(HostSort._make, sorts)), parent=parent, by_id=row_of.order)
+    work = list(map(DeviceSort._make, kinds))
+    classes = _classify(work, device["sort"], calls, links["operator"])
+    return Arrays(calls, DeviceEvents(**device, **links, **classes, sorts=work), steps, phases)
+
+
+def _classify(sorts: list[DeviceSort], sort: Ints, host: HostEvents, operator: Ints) -> dict[str, np.ndarray]:
+    """The family and the precision of each device event. The operator that launched a kernel wins over its name."""
+    family = np.array([FAMILIES.index(family_of(each.name, each.kind, each.phase)) for each in sorts], np.int8)[sort]
+    precision = np.array([PRECISIONS.index(classify(each.name, each.kind).precision) for each in sorts], np.int8)[sort]
+    launched = np.flatnonzero((operator >= 0) & np.array([each.kind == "kernel" for each in sorts], np.bool_)[sort])
+    launcher = host.sort[operator[launched]]
+    told = np.full(len(host.sorts), -1, np.int8)
+    for index in np.flatnonzero(np.bincount(launcher)).tolist():
+        if found := family_of_operator(host.sorts[index].name):
+            told[index] = FAMILIES.index(found)
+    family[launched] = np.where(told[launcher] >= 0, told[launcher], family[launched])
+    return {"family": family, "precision": precision}
 
 
 def _read(

@@ -15,6 +15,7 @@ from stepscope.runfolder.labels import (
     STEP_PREFIX,
     STOP,
 )
+from stepscope.trace.kernels import communicates
 from stepscope.trace.schema import PHASES
 from stepscope.trace.sql import literals, lookup
 
@@ -64,7 +65,13 @@ LOADER = f"""CASE WHEN kind = 'phase' AND {_OWN_PHASE} = '{NEW_PASS}' THEN 'rest
     WHEN starts_with(name, 'enumerate(DataLoader)#_SingleProcess') THEN 'inline'
     WHEN starts_with(name, 'enumerate(DataLoader)#_MultiProcess') THEN 'workers' END"""
 
-IS_COLLECTIVE_KERNEL = r"regexp_matches(name, '(?i)nccl|rccl|hccl|oneccl|\bccl::|cross_device_reduce')"
+IS_COLLECTIVE_KERNEL = communicates()
+
+
+def device_kind(kind: str) -> str:
+    """For files that store a kind: a kernel may since have come to be known as communication."""
+    return f"CASE WHEN {kind} = 'kernel' AND {IS_COLLECTIVE_KERNEL} THEN 'collective' ELSE {kind} END"
+
 
 ANNOUNCES_DEVICE = "(starts_with(name, 'nccl:') OR starts_with(name, 'xccl:') OR starts_with(name, 'hccl:'))"
 

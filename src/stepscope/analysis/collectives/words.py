@@ -8,11 +8,12 @@ import re
 
 UNKNOWN = "unknown"
 _OPERATIONS = {
-    "reduce_scatter": "reducescatter",
+    "reduce_scatter": "reducescatter|userbuffers.*(rr|mc)rs",
     "all_reduce": "allreduce|crossdevicereduce",
-    "all_gather": "allgather",
-    "all_to_all": "alltoall",
-    "barrier": "barrier",
+    "all_gather": "allgather|userbuffers.*(r[rw]|mc)ag",
+    UNKNOWN: "userbuffers",  # its sends pass slices round a ring, and are not those of a pipeline
+    "barrier": "barrier|node(ll)?(cached)?notify",
+    "all_to_all": "alltoall|node(ll)?(dispatch|combine)",
     "broadcast": "broadcast|bcast",
     "send_recv": "sendrecv|sendreceive",
     "send": "send",
@@ -39,7 +40,7 @@ _WIDTHS = (
 def operation_of(*names: str | None) -> str:
     """From the first name that tells. NCCL runs an all-to-all in a kernel named for sending."""
     for name in names:
-        word = re.sub("[^a-z]", "", (name or "").partition("(")[0].lower())
+        word = re.sub("[^a-z]", "", (name or "").replace("(anonymous namespace)", "").partition("(")[0].lower())
         for operation, pattern in _OPERATIONS.items():
             if re.search(pattern, word):
                 return operation

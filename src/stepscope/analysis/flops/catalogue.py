@@ -159,13 +159,6 @@ _HELPERS = re.compile(
 )
 _TEMPLATE_OF_PRODUCT = re.compile(r"triton_tem_(?!.*(flex|attention|conv)).*_((add|badd)?b?mm|linear|matmul)(_|$)")
 
-_MATRIX_KERNELS = re.compile(
-    r"gemm|gemv|nvjet|xmma|^cijk_|matmul|tensorop|scudnn|hcudnn|[ifd]\d{3,5}cudnn|winograd|fprop|dgrad|wgrad"
-    r"|conv(?!ert|ex)|fmha|flash_?(fwd|bwd|attn)|attention|attn|sdpa|^triton_(tem_|b?mm)|^fc-|rnn_|lstm_"
-)
-_OTHER_KERNELS = re.compile(r"^triton_(poi|red|per|for)_|elementwise|elemwise|and_cache|softmax|_memset$|_transdata$")
-_TF32_KERNELS = re.compile(r"tf32|xf32|tensorop|s1688|s16816|nvjet|_s_mx_|fmha_cutlass[fb]_f32_\w*sm80")
-
 
 def entry_of(name: str) -> Entry:
     entry = _built_in(name)
@@ -187,15 +180,3 @@ def _built_in(name: str) -> Entry:
     if _MATRIX_WORDS.search(words) and not _HELPERS.search(words) and not re.search(r"Backward\d$", name):
         return Entry(Level.WRAPPER)
     return Entry(Level.NONE)
-
-
-@lru_cache(maxsize=1 << 14)
-def is_matrix_kernel(name: str) -> bool:
-    """By the name up to its arguments, whose types can mention anything."""
-    head = name.lower().replace("fbgemm", "").replace("(anonymous namespace)", "").removeprefix("void ").split("(")[0]
-    return bool(_MATRIX_KERNELS.search(head)) and not _OTHER_KERNELS.search(head)
-
-
-def is_tf32_kernel(name: str) -> bool:
-    """Whether the name shows matrix units at work, which on fp32 inputs means TF32."""
-    return bool(_TF32_KERNELS.search(name.lower()))

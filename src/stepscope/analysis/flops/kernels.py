@@ -9,11 +9,11 @@ import numpy as np
 
 from stepscope.analysis.arrays import Arrays, Lookup, among
 from stepscope.analysis.flops.calls import Call, parse_inputs
-from stepscope.analysis.flops.catalogue import is_matrix_kernel, is_tf32_kernel
 from stepscope.analysis.flops.counting import Counting
 from stepscope.analysis.flops.products import untransposed
 from stepscope.analysis.flops.tree import Distinct, Tree, evaluate
 from stepscope.trace.intervals import Flags, Ints
+from stepscope.trace.kernels import MATRIX_FAMILIES, classify
 from stepscope.trace.schema import DEVICE_KINDS, PHASES
 from stepscope.trace.sql import Connection
 
@@ -71,7 +71,7 @@ def load_kernels(connection: Connection, arrays: Arrays, tree: Tree, counting: C
     launcher = among(tree.event, len(arrays.host))[work.operator]
     owner = np.where(computes, tree.nearest(launcher, counting.counted | counting.moving), -1)
     counted = np.append(counting.counted, False)[owner] | (call >= 0)
-    looks_like_matrix = np.array([is_matrix_kernel(each) for each in names], np.bool_)[name]
+    looks_like_matrix = work.family < len(MATRIX_FAMILIES)
     return Kernels(
         kind=kind,
         name=name,
@@ -86,7 +86,7 @@ def load_kernels(connection: Connection, arrays: Arrays, tree: Tree, counting: C
         earlier=earlier,
         counted=counted,
         uncounted=computes & ~counted & ~earlier & (looks_like_matrix | np.append(counting.uncounted, False)[launcher]),
-        tf32=np.array([is_tf32_kernel(each) for each in names], np.bool_)[name],
+        tf32=work.where(lambda sort: classify(sort.name, sort.kind).matrix_units),
         names=names,
         devices=devices,
         calls=calls,

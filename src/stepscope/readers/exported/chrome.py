@@ -16,6 +16,7 @@ from stepscope.readers import chrome_json
 from stepscope.readers.base import Advance, ReadCapture, Reader, whole_or_none
 from stepscope.readers.chrome_sql import Dialect
 from stepscope.readers.exported.header import check_version, objects_in, restore_header
+from stepscope.readers.labels import device_kind
 from stepscope.readers.staging import stage
 from stepscope.trace.notices import Notice, counted
 from stepscope.trace.schema import DEVICE_EVENTS, DEVICE_KINDS, HOST_EVENTS, HOST_KINDS, MEMORY_EVENTS, UNTIMED_TABLES
@@ -142,6 +143,7 @@ def _locate(
 
 def _queries(capture: int) -> dict[str, str]:
     events = f"FROM located WHERE capture = {capture}"
+    kind = device_kind(f"cat[{len(DEVICE_PREFIX) + 1}:]")
     untimed = {
         table.name: "SELECT "
         + ", ".join(f"row ->> {literal(column.name)} AS {identifier(column.name)}" for column in table.columns)
@@ -150,7 +152,7 @@ def _queries(capture: int) -> dict[str, str]:
     }
     return untimed | {
         "host_events": f"SELECT *, cat AS kind, time_ns AS start_ns {events} AND cat IN {literals(HOST_KINDS)}",
-        "device_events": f"""SELECT * REPLACE (process AS device), cat[{len(DEVICE_PREFIX) + 1}:] AS kind,
+        "device_events": f"""SELECT * REPLACE (process AS device), {kind} AS kind,
             thread AS stream, time_ns AS start_ns {events} AND cat IN {_DEVICE_CATEGORIES}""",
         "memory_events": f"{events} AND cat = 'memory'",
         "device_metrics": f"""SELECT id AS event_id, unnest(json_keys(metrics)) AS name,

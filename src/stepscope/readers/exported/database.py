@@ -11,10 +11,11 @@ from typing import Any
 from stepscope._errors import InputError
 from stepscope.readers.base import Advance, Header, ReadCapture, Reader, text_or_none, whole_or_none
 from stepscope.readers.exported.header import check_version, restore_header
+from stepscope.readers.labels import device_kind
 from stepscope.readers.sqlite import Database, journals, open_database
 from stepscope.readers.stream import first_bytes
 from stepscope.runfolder.manifest import parse_manifest
-from stepscope.trace.schema import CAPTURES, KEYS, READ_TABLES, Column, Table
+from stepscope.trace.schema import CAPTURES, DEVICE_EVENTS, KEYS, READ_TABLES, Column, Table
 from stepscope.trace.sql import Connection, identifier
 
 APPLICATION_ID = int.from_bytes(b"STEP", "big")
@@ -108,6 +109,8 @@ def _staged_type(column: Column) -> str:
 def _query(table: Table, capture: int) -> str:
     def value(column: Column) -> str:
         name = identifier(column.name)
+        if table is DEVICE_EVENTS and column.name == "kind":
+            return f"{device_kind(name)} AS {name}"
         return f"({name}::HUGEINT + {2**64}) % {2**64} AS {name}" if column.type == "UBIGINT" else name
 
     columns = ", ".join(map(value, table.read_columns))

@@ -112,8 +112,8 @@ _HOST_EVENTS = f"""SELECT id, process, thread, start_ns, duration_ns, correlatio
         WHERE part.start_ns::HUGEINT - whole.start_ns + part.duration_ns <= whole.duration_ns
     ) USING (id)"""
 
-_DEVICE_EVENTS = f"""SELECT *, CASE WHEN type = 'Kernel' AND ({labels.IS_COLLECTIVE_KERNEL}
-        OR regexp_matches(name, '(?i)xccl|bkcl')) THEN 'collective' ELSE {lookup("type", _DEVICE_KINDS)} END AS kind
+_DEVICE_EVENTS = f"""SELECT *, CASE WHEN type = 'Kernel' AND {labels.IS_COLLECTIVE_KERNEL}
+        THEN 'collective' ELSE {lookup("type", _DEVICE_KINDS)} END AS kind
     FROM paddle WHERE {_IS_DEVICE}"""
 
 # A reservation is no allocation, and only moves the reserved total. Pinned memory has totals of its own.
