@@ -89,6 +89,12 @@ def run(
     nsys_options: Annotated[
         str | None, typer.Option(metavar="TEXT", help="More options for nsys profile. Implies --nsys.")
     ] = None,
+    nsys_reports: Annotated[
+        bool,
+        typer.Option(
+            "--nsys-reports", help="Keep the .nsys-rep files, which hold your environment variables. Implies --nsys."
+        ),
+    ] = False,
 ) -> None:
     """Profile an unmodified job. Its output and exit status stay its own; the report goes to stderr."""
     flags: dict[str, Any] = {
@@ -104,7 +110,7 @@ def run(
     chosen["model"] = chosen.get("model", AUTO) if modules is None else modules and AUTO
     if monitor is False or (monitor and chosen.get("monitor") is False):  # --monitor keeps the file's options
         chosen["monitor"] = monitor
-    nsys = nsys or nsys_options is not None
+    nsys = nsys or nsys_reports or nsys_options is not None
     if nsys and chosen.get("backend") is None:
         chosen["backend"] = "nsight"
     chosen["backend"] = backend_config(
@@ -115,7 +121,7 @@ def run(
     folder = Path(os.path.expanduser(chosen["output_dir"]))
     began = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     nsys_folder = f"{NSYS_PREFIX}{began}_{uuid.uuid4().hex[:6]}" if nsys else None
-    tool = Nsys.find(folder / nsys_folder, nsys_options or "") if nsys_folder else None
+    tool = Nsys.find(folder / nsys_folder, nsys_options or "", nsys_reports) if nsys_folder else None
     settings = Settings(chosen | {"output_dir": str(run_folder)}, nsys_folder)
     exit_like(profile(job_command(job or []), folder, settings, sys.stderr, tool))
 

@@ -23,6 +23,7 @@ from pathlib import Path
 
 from stepscope._errors import UsageError
 from stepscope.capture.backends.nsys_session import CAPTURE_RANGE, under_nsys
+from stepscope.integrations.nsys_files import remove_environments
 from stepscope.integrations.supervise import run_job, supervise
 
 _KEPT_OPTIONS = ("-o", "--output", "-c", "--capture-range", "--capture-range-end", "--kill", "-p", "--nvtx-capture")
@@ -36,9 +37,10 @@ class Nsys:
     program: str
     options: list[str]
     folder: Path
+    keeps_reports: bool
 
     @classmethod
-    def find(cls, folder: Path, written_options: str) -> Nsys:
+    def find(cls, folder: Path, written_options: str, keeps_reports: bool) -> Nsys:
         if under_nsys():
             raise UsageError("this command is under nsys already; pass --backend nsight in place of --nsys")
         program = shutil.which("nsys")
@@ -50,13 +52,25 @@ class Nsys:
             raise UsageError(f"cannot read --nsys-options: {error}") from None
         for name in _names(options) & {*_KEPT_OPTIONS, *_ENDING_OPTIONS}:
             raise UsageError(f"--nsys-options cannot hold {name}: stepscope decides when nsys records, and where to")
-        return cls(program, options, folder)
+        return cls(program, options, folder, keeps_reports)
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
         self.folder.mkdir(parents=True)
+        mode = self.folder.stat().st_mode
+        self._set_mode(mode & ~0o077)  # for as long as it holds environment variables, as it does if we are killed
         with tempfile.TemporaryDirectory(prefix="stepscope-nsys-", ignore_cleanup_errors=True) as mailbox:
             Path(mailbox, "job").write_text(json.dumps(list(command)))
-            return supervise(lambda: _Job(self, Path(mailbox), environment))
+            status = supervise(lambda: _Job(self, Path(mailbox), environment))
+        if left := [] if self.keeps_reports else remove_environments(self.folder):
+            with contextlib.suppress(OSError, ValueError):
+                print(f"stepscope: {left[0]} holds environment variables, and was kept.", file=sys.stderr)
+        else:
+            self._set_mode(mode)
+        return status
+
+    def _set_mode(self, mode: int) -> None:
+        with contextlib.suppress(OSError):  # not every file system has modes
+            self.folder.chmod(mode)
 
     def files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("report*") if path.suffix in (".nsys-rep", ".sqlite"))

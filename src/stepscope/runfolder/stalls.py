@@ -54,7 +54,9 @@ class Stall:
     """The training thread was seen in many places."""
     holds_gil: bool = False
     code: str | None = None
-    """The text of the line in the user's code."""
+    """The line in the user's code."""
+    masked: bool = False
+    """`code` is without its literals. The first release wrote the line as it stood."""
     threads: list[dict[str, Any]] = field(default_factory=list)
     """Each has an id, a name, and frames as [file, line, function], innermost first."""
     groups: dict[str, Any] = field(default_factory=dict)
@@ -101,6 +103,8 @@ def read_stall(path: Path) -> Stall | None:
             if not stacks:
                 return None
         stall = build(Stall, json.loads(text))
+        if stall.code and not stall.masked:  # a line alone does not tell whether it lies inside a string
+            stall.code = "(...).wait()" if ".wait()" in stall.code else None
         if stacks:
             stall.threads, stall.lasted_s = parse_stacks(stacks)
             stall.holds_gil, stall.seen_ns = True, path.stat().st_mtime_ns

@@ -103,7 +103,7 @@ def test_run_records_an_unmodified_job_and_keeps_its_streams_and_status(tmp_path
         "    optimizer.step()\n"
         "print(input(), sys.argv[1:]); print('err', file=sys.stderr); sys.exit(7)"
     )
-    result = cli("run", "--nsys", "-o", "100% run", "--steps", "2:4/4", "job.py", "-o", "%p", input="typed\n")
+    result = cli("run", "--nsys-reports", "-o", "100% run", "--steps", "2:4/4", "job.py", "-o", "%p", input="typed\n")
 
     assert (result.returncode, result.stdout) == (7, "typed ['-o', '%p']\n")
     folder = tmp_path / "100% run" / manifests(tmp_path / "100% run")[0]["options"]["nsys_folder"]
@@ -114,6 +114,38 @@ def test_run_records_an_unmodified_job_and_keeps_its_streams_and_status(tmp_path
     assert re.findall(r"/(report\.\d\.[\w-]+)$", result.stderr, re.MULTILINE) == [
         f"report.{number}.{kind}" for number in (1, 2) for kind in ("nsys-rep", "sqlite")
     ]
+
+
+TRAINING = """
+import os, torch
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+for _ in range(9):
+    weight.sum().backward()
+    optimizer.step()
+print(os.environ["HF_TOKEN"])
+"""
+
+
+def test_nothing_that_is_kept_holds_the_jobs_variables_or_arguments(tmp_path):
+    (tmp_path / "job.py").write_text(TRAINING)
+    words = "run", "--nsys", "-o", "run", "--steps", "2:4/4", "job.py", "--key=hf_argument"
+    result = cli(*words, env={"HF_TOKEN": "hf_variable"})
+
+    assert (result.returncode, result.stdout) == (0, "hf_variable\n") and "Step time" in result.stderr
+    (folder,) = tmp_path.glob("run/nsys_*")
+    assert sorted(path.name for path in folder.iterdir()) == ["nsys.log", "report.1.sqlite", "report.2.sqlite"]
+    assert [steps(ranges(export)) for export in sorted(folder.glob("*.sqlite"))] == [[2, 3], [6, 7]]
+    assert folder.stat().st_mode == folder.parent.stat().st_mode
+    for path in filter(os.path.isfile, tmp_path.glob("run/**/*")):
+        assert not re.search(rb"hf_variable|hf_argument|\bPATH=", path.read_bytes()), path
+
+
+def test_a_report_without_an_export_is_kept_for_its_owner_alone(tmp_path):
+    (tmp_path / "job.py").write_text(TRAINING)
+    result = cli("run", "--nsys-options=--export=none", "-o", "run", "--steps", "2:4", "job.py", env={"HF_TOKEN": "x"})
+    (report,) = tmp_path.glob("run/nsys_*/*.nsys-rep")
+    assert f"{report.name} holds environment variables" in result.stderr and not report.parent.stat().st_mode & 0o077
 
 
 def test_a_rank_that_finishes_first_does_not_cut_off_the_other(tmp_path):

@@ -13,6 +13,7 @@ from stepscope.analysis.hostcode.sampled import Function, Sampled
 from stepscope.analysis.hostcode.sorts import UNSURE, located
 from stepscope.analysis.steplog.log import Floats, Log
 from stepscope.analysis.steplog.stretch import COLLECT
+from stepscope.runfolder.literals import masked_guard
 from stepscope.runfolder.steplog import PHASES, Flag
 from stepscope.trace.intervals import Flags
 
@@ -127,5 +128,5 @@ def _compiler(view: Sampled) -> list[Habit]:
         file = min((each for each in files if file.endswith(os.sep + each)), key=len, default=file)
         function = re.sub(r"^torch_dynamo_resume_in_(.+?)_at_\d+$", r"\1", str(worst.get("function")))
         where = located(function, file, worst.get("line"))
-        guard = re.sub(r"^[\d/_]+: |\s+#.*", "", str(worst.get("guard") or "")) or None
+        guard = masked_guard(str(worst.get("guard") or "")) or None  # logs of the first release hold it as it was
     return [Habit(COMPILE, phase, ns, where, 0, rhythm=rhythm, doing=guard, is_placed=bool(callers))]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stepscope.capture.faults import log
 from stepscope.capture.monitor.stall_evidence import recorder_dumps
+from stepscope.runfolder.literals import masked_line
 from stepscope.runfolder.stall_frames import own_frame
 from stepscope.runfolder.stalls import Stall, dump_name, record_name
 from stepscope.runfolder.writing import write_whole
@@ -75,7 +76,8 @@ class StallWriter:
                 self._asking.start()
                 self._asking.join(_RECORDER_PATIENCE_S)
         if (frame := own_frame(stall.stack)) is not None:
-            stall.code = linecache.getline(frame.file, frame.line).strip()[:200] or None
+            stall.code = masked_line(linecache.getlines(frame.file), frame.line)[:200] or None
+            stall.masked = True
         stall.dumps = list(names)
         write_whole(folder / record_name(number), [stall.to_json()])
 
