@@ -8,13 +8,14 @@ from support import backward, op, step, write
 from support.flops import BF16, call
 
 import stepscope
-from stepscope.analysis.flops.attention import _twice_pairs
+from stepscope.analysis.flops.attention import Mask, _twice_pairs
 from stepscope.analysis.flops.calls import Call, parse_inputs
 from stepscope.analysis.flops.catalogue import entry_of
 from stepscope.analysis.flops.peaks import _rows, find_peak, known_devices
 from stepscope.analysis.flops.tree import evaluate
 
 Q, LONG, QT, KT = [2, 4, 16, 8], [2, 4, 64, 8], [2, 16, 4, 8], [2, 16, 2, 8]
+LT, PACKED, OFFSETS = [2, 64, 4, 8], [32, 4, 8], ("int", [5])
 SDPA = "aten::_scaled_dot_product_"
 
 
@@ -37,7 +38,15 @@ def work(name, *inputs, dtype=BF16):
         (f"{SDPA}flash_attention_backward", (Q, Q, Q, Q, Q, [2, 4, 16], "", "", "16", "16", "0.", "True"), 81920),
         (f"{SDPA}efficient_attention_backward", (Q, Q, Q, Q, "", Q, "", "0.", "[True, True]", "False"), 163840),
         (f"{SDPA}flash_attention", (Q, Q, [2, 4, 16, 24], "0.", "False"), 131072),
-        (f"{SDPA}flash_attention", (Q, Q, Q, "", ""), None),
+        (f"{SDPA}efficient_attention", (Q, LONG, LONG, "", "True", "0.", "True"), 32768),
+        (f"{SDPA}flash_attention_for_cpu", (LONG, Q, Q, "0.", "True"), 229376),
+        ("aten::_efficient_attention_forward", (QT, LT, LT, "", "", "", "", "", "0.", "1", "True"), 32768),
+        ("aten::_efficient_attention_forward", (QT, LT, LT, "", "", "", "", "", "0.", "2", "True"), 229376),
+        ("flash_attn_3::fwd", (QT, KT, KT, *[""] * 21, "True", "-1", "-1", "0", "0.", "True"), 32768),
+        ("flash_attn_3::fwd", (QT, KT, KT, *[""] * 8, ("int", [2]), *[""] * 12, "True", "-1", "-1"), None),
+        ("flash_attn_3::bwd", (QT, QT, KT, KT, QT, *[""] * 10, "0.3", "False", "-1", "-1", "0.", "False"), 163840),
+        ("aiter::fmha_v3_fwd", (QT, KT, KT, "0.", "0.3", "True", "-1", "-1", "True", "False"), 32768),
+        ("aiter::mha_bwd", (QT, QT, KT, KT, QT, [2, 4, 16], "0.", "0.3", "True", "-1", "-1", "False"), 81920),
         ("aten::_efficient_attention_forward", (QT, QT, QT, "", "", "", "", "", "0.", "1", "True"), 32768),
         ("xformers_flash::flash_fwd", (QT, KT, KT, "", "", "", "16", "16", "0.", "0.3", "True", "-1", "-1"), 32768),
         ("xformers_flash::flash_bwd", ("False", QT, QT, QT, QT, QT, "16", "0.", "0.3", "False", "-1", "-1"), 163840),
@@ -64,11 +73,57 @@ def test_flops(name, inputs, flops):
     assert (found and found.flops) == flops
 
 
+@pytest.mark.parametrize(
+    ("name", "inputs", "least", "most"),
+    [
+        # Four sequences share 32 tokens: 8 each at the least, and 20 + 12 at the most. A score is 4 * 32 FLOPs.
+        (
+            "flash_attn::_flash_attn_varlen_forward",
+            (PACKED, PACKED, PACKED, OFFSETS, OFFSETS, "20", "20", "0.", "0.3", "False", "-1", "-1"),
+            4 * 8**2 * 128,
+            (20**2 + 12**2) * 128,
+        ),
+        (
+            "aiter::fmha_v3_varlen_bwd",
+            (*[PACKED] * 5, [4, 32], OFFSETS, OFFSETS, "8", "8", "0.", "0.3", "False", "True", "-1", "-1"),
+            4 * 8**2 * 64 * 5 // 2,
+            4 * 8**2 * 64 * 5 // 2,
+        ),
+        (
+            "aten::_efficient_attention_forward",
+            (*[[1, *PACKED]] * 3, "", OFFSETS, OFFSETS, "", "", "0.", "1", "True"),
+            4 * 8**2 * 64,
+            32**2 * 64,
+        ),
+        (f"{SDPA}flash_attention", (Q, Q, Q, "", ""), 32768, 65536),
+        ("FusedAttnFunc", ("True", "16", "16", ("int", [3]), ("int", [3]), *[[16, 2, 4, 8]] * 3, "0.3"), 32768, 65536),
+        ("FusedAttnFunc", ("True", "16", "16", ("int", [3]), ("int", [3]), QT, KT, KT, "0.3"), 32768, 65536),
+        ("FusedAttnFunc", ("True", "8", "8", OFFSETS, OFFSETS, PACKED, PACKED, PACKED), 4 * 8**2 * 64, 4 * 8**2 * 128),
+        (
+            "triton_tem_fused_flex_attention_0",
+            (*[[1, 2, 512, 8]] * 3, ("float", [1, 2, 512]), ("int", [1, 1, 4]), ("int", [1, 1, 4, 4]), [1, 2, 512, 8]),
+            sum(min(query + 1, 64) for query in range(512)) * 64,
+            512**2 * 64,
+        ),
+        (
+            "triton_tem_fused_zeros_1",
+            (*[[1, 2, 512, 8]] * 3, ("float", [1, 2, 512]), ("int", [1, 1, 1, 1]), *[[1, 2, 512, 8]] * 4),
+            512**2 * 160,
+            512**2 * 160,
+        ),
+    ],
+)
+def test_attention_without_its_mask_or_lengths_has_bounds(name, inputs, least, most):
+    found = work(name, *inputs)
+    assert (found.flops, found.flops + found.unsure) == (least, most)
+
+
 def test_a_window_counts_the_scores_inside_it():
-    for queries, keys, left, right in itertools.product((1, 4, 7), (4, 7), (0, 2, 5), (None, 0, 1)):
-        offsets = [key - query - (keys - queries) for query in range(queries) for key in range(keys)]
-        inside = sum(-left <= offset <= (queries if right is None else right) for offset in offsets)
-        assert _twice_pairs(queries, keys, False, left, right) == 2 * inside
+    for queries, keys, left, right, first in itertools.product((1, 4, 7), (4, 7), (0, 2, 5), (None, 0, 1), (0, 1)):
+        offsets = [key - query - (0 if first else keys - queries) for query in range(queries) for key in range(keys)]
+        inside = sum(offset >= -left and (right is None or offset <= right) for offset in offsets)
+        if left < (queries if first else keys) - 1:  # a whole triangle counts as half its square
+            assert _twice_pairs(queries, keys, Mask(False, first, left, right)) == 2 * inside
 
 
 @pytest.mark.parametrize(
@@ -146,10 +201,13 @@ def test_no_input_breaks_a_formula(tmp_path):
         *[("NVIDIA A10", 125), ("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA L4", 121), ("NVIDIA L40S", 362)],
         *[("NVIDIA H100 80GB HBM3", 989.4), ("NVIDIA H100 PCIe", 756), ("NVIDIA H100 NVL", 835.5)],
         *[("AMD Instinct MI250X/MI250", 191.5), ("Ascend910B3", 294.9), ("NVIDIA GeForce RTX 4090", 165.2)],
-        *[
-            (f"NVIDIA {name}", None)
-            for name in ("A10G", "L40", "H200 NVL", "H800 PCIe", "GH200 480GB", "H100", "A1000")
-        ],
+        *[("NVIDIA A10G", 70), ("NVIDIA L40", 181), ("NVIDIA H200 NVL", 835), ("NVIDIA GH200 480GB", 989)],
+        *[("NVIDIA A800-SXM4-80GB", 312), ("NVIDIA A800 80GB PCIe", 312), ("NVIDIA GH200 144G HBM3e", 989)],
+        *[("NVIDIA B300 SXM6 AC", 2250), ("NVIDIA GB300", 2500), ("NVIDIA A40", 149.7), ("NVIDIA RTX A6000", 154.8)],
+        *[("NVIDIA GeForce RTX 3060", 25.6), ("NVIDIA GeForce RTX 5090", 209.5), ("AMD Instinct MI210", 181)],
+        *[("AMD Instinct MI300X VF", 1307.4), ("AMD Instinct MI350X", 2309.6)],
+        *[("Ascend910B2C", 353.9), ("Ascend910_9382", 354)],
+        *[(f"NVIDIA {name}", None) for name in ("H800 PCIe", "H100", "A1000", "RTX A4000", "GeForce RTX 3060 Ti")],
         *[(f"NVIDIA GeForce RTX {name}", None) for name in ("4090 D", "3090 Ti", "4090 Laptop GPU")],
         *[("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None), ("AMD Instinct MI300A", None), ("", None)],
     ],

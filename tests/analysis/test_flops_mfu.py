@@ -159,6 +159,22 @@ def test_plain_fp32_is_found(tmp_path):
     assert "float16" in finding.advice
 
 
+@pytest.mark.parametrize(
+    ("device", "speedup", "fix"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 7, "TF32"),
+        ("NVIDIA GeForce RTX 3060", 2, "bfloat16"),
+        ("Tesla T4", 7, "float16"),
+        ("NVIDIA Z9000", 2, "bfloat16"),
+    ],
+)
+def test_fp32_is_found_by_name_alone_and_is_no_faster_than_the_peaks_allow(tmp_path, device, speedup, fix):
+    events = [launch(1, 10, name="cudaGraphLaunch"), kernel(SGEMM, 100, 56_000, 1)]
+    events += [kernel(SGEMM.replace("nn", "tn"), 56_100 + 9 * index, 9, 1) for index in range(100)]  # too short to gain
+    (finding,), _ = inefficiencies(tmp_path, events, device)
+    assert (finding.where, finding.cost_ms) == (SGEMM, pytest.approx(56 - 56 / speedup)) and fix in finding.advice
+
+
 def test_a_badly_aligned_shape_is_found(tmp_path):
     (finding,), _ = inefficiencies(
         tmp_path, launched(mm(10, 8192, 1024, 50257), "align1_gemm", 50, 12_000), length=13_000
@@ -174,10 +190,10 @@ def test_a_badly_aligned_shape_is_found(tmp_path):
         (tera(10, 100, 9000), "NVIDIA A100-SXM4-80GB", 10_000),
         (launched(mm(10, 8192, 1024, 50257), GEMM, 50, 4000), "NVIDIA A100-SXM4-80GB", 5000),
         (launched(mm(10, 10**7, 8, 8, "float"), SGEMM, 50, 4000), "NVIDIA A100-SXM4-80GB", 5000),
-        (tera(10, 100, 110_000, "float", SGEMM), "Tesla T4 of another sort", 120_000),
+        (tera(10, 100, 110_000, "float", "maxwell_sgemm_128x64_nn"), "GeForce GTX 1080", 120_000),
         (tera(10, 100, 56_000, "float", SGEMM), "NVIDIA A100-SXM4-80GB", 2_000_000),
     ],
-    ids=["tf32", "too fast for fp32", "aligned", "fast anyway", "narrow", "unknown device", "small"],
+    ids=["tf32", "too fast for fp32", "aligned", "fast anyway", "narrow", "no matrix units", "small"],
 )
 def test_what_is_healthy_small_or_unsure_is_no_finding(tmp_path, events, device, length):
     assert inefficiencies(tmp_path, events, device, length)[0] == []
@@ -209,7 +225,9 @@ def test_fp32_work_on_matrix_units_is_rated_as_tf32_and_not_told_to_use_it(tmp_p
     events += launched(template, "triton_tem_fused_mm_0", 4600, 1300)
     path = gpu_trace(tmp_path / "t.json", events, "NVIDIA A100-SXM4-80GB", steps=((1, 0, 6000),))
     report = stepscope.load(path).report()
-    assert list(report.flops.by_dtype) == ["tf32"] and report.findings == []
+    (finding,) = report.findings
+    assert list(report.flops.by_dtype) == ["tf32"] and "TF32" not in finding.advice and "bfloat16" in finding.advice
+    assert (finding.where, finding.cost_ms) == ("fmha_cutlassF_f32_aligned_64x64_rf_sm80", 4.5 * 5 / 6)
     assert report.flops.mfu == pytest.approx(2 * 2**37 / 156e12 / 6e-3)
 
 

@@ -27,6 +27,10 @@ _ADVICE = {
     ),
     "bf16": "Use torch.autocast in bfloat16. That rounds the inputs, so check the loss.",
     "fp16": "Use torch.autocast in float16, with a GradScaler. That rounds the inputs, so check the loss.",
+    None: (
+        "Use torch.autocast in bfloat16, or on Volta and Turing in float16 with a GradScaler. That rounds the inputs, "
+        "so check the loss."
+    ),
 }
 
 
@@ -63,7 +67,9 @@ def diagnose(job: Job) -> Verdict | None:
                 title=title,
                 ranks=sorted(rooms),
                 phase=room.ns_by_phase.most_common(1)[0][0],
-                where=f"{name} {[shape for shape in json_list(shapes) if shape]}",
+                where=f"{name} {[shape for shape in json_list(shapes) if shape]}"
+                if shapes
+                else name.split("(")[0] or name,
                 cost_ms=cost_ns / 1e6,
                 cost_share=cost_ns / step_ns,
                 evidence=_evidence(cause, room, ranks[worst].device),
@@ -90,13 +96,20 @@ def _cost_ns(ranks: dict[int, MatrixWork], cause: str) -> float:
 
 
 def _evidence(cause: str, room: Headroom, device: str | None) -> str:
+    if room.named_ns:
+        families = " and ".join(f"{family} ({ms(ns)})" for family, ns in room.named_ns.most_common())
+        basis = f"in {room.better_dtype} on the {device or 'device'}" if room.better_dtype else "on any matrix units"
+        return (
+            f"Kernels in full fp32 take {ms(room.time_ns)} a step. By their names, those include {families}. Published "
+            f"speed-ups would bring that to about {ms(room.time_ns - room.saving_ns)} {basis}."
+        )
     what = "fp32 operators whose kernels show no sign of TF32"
     if cause == "unaligned":
         what = f"Products whose rows are no multiple of 16 bytes long (such as {room.worst[3]:,} elements)"
     return (
         f"{what} take {ms(room.time_ns)} a step, at {room.flops / room.time_ns / 1e3:,.1f} TFLOP/s. The "
-        f"{room.better_dtype} peak of the {device or 'device'} is {room.better_tflops:,.0f} TFLOP/s, and good kernels "
-        f"would take about {ms(room.time_ns - room.saving_ns)}."
+        f"{room.better_dtype} peak of the {device or 'device'} is {room.better_tflops or 0:,.0f} TFLOP/s, and good "
+        f"kernels would take about {ms(room.time_ns - room.saving_ns)}."
     )
 
 

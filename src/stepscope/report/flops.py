@@ -13,7 +13,7 @@ from stepscope.analysis.flops.calls import as_shape, json_list
 from stepscope.analysis.flops.rating import LOSSES, DtypeFlops, Flops
 from stepscope.analysis.flops.roofline import Roofline, RooflineKey, Rooflines
 
-_RATES = ("hfu", "mfu", "tflop_per_step", "model_tflop_per_step", "tflops_per_s", "model_tflops_per_s")
+_RATES = ("hfu", "mfu", "mfu_at_most", "tflop_per_step", "model_tflop_per_step", "tflops_per_s", "model_tflops_per_s")
 
 
 def job_flops(ranks: Sequence[Flops | None]) -> Flops | None:
@@ -24,6 +24,7 @@ def job_flops(ranks: Sequence[Flops | None]) -> Flops | None:
     uncounted: Counter[str] = Counter()
     for each in known:
         uncounted.update(each.uncounted_ms)
+    bounds = [each.executed_at_most for each in known if each.executed_at_most]
     losses = [each.lost for each in known if each.lost]
     # Of notes that differ only in a figure, the first rank's stands for all.
     notes = list({re.sub(r"\d+%", "", note): note for each in reversed(known) for note in each.notes}.values())
@@ -34,6 +35,7 @@ def job_flops(ranks: Sequence[Flops | None]) -> Flops | None:
         model=sum(each.model or 0 for each in known) or None,
         coverage=_mean([each.coverage for each in known]),
         lower_bound=any(each.lower_bound for each in known),
+        executed_at_most=sum(bounds) if len(bounds) == len(known) else None,
         model_stated=known[0].model_stated,
         by_dtype={dtype: _dtype(dtype, known) for dtype in dict.fromkeys(d for each in known for d in each.by_dtype)},
         lost={part: fmean(each[part] for each in losses) for part in LOSSES} if len(losses) == len(known) else None,

@@ -35,7 +35,8 @@ def flops_headline(flops: Flops | None, ranks: Sequence[Flops | None]) -> list[R
     of_model = "" if flops.model_stated else least
     lead, details = [], []
     if flops.mfu is not None:
-        lead.append(f"MFU {of_model}{percent(flops.mfu)}")
+        span = flops.mfu_at_most and f"MFU {percent(flops.mfu)} to {percent(flops.mfu_at_most)}"
+        lead.append(span or f"MFU {of_model}{percent(flops.mfu)}")
         if flops.hfu is not None:
             lead.append(f"HFU {least}{percent(flops.hfu)}")
     if flops.tflops_per_s is not None and not (flops.model_stated and flops.lower_bound):

@@ -36,6 +36,10 @@ class KernelClass(NamedTuple):
     """It runs on tensor cores even if its inputs are fp32."""
     full_precision: bool = False
     """It is compute-bound matrix work that keeps all the bits of fp32, so a narrower type would speed it up."""
+    auxiliary: bool = False
+    """It prepares or finishes the product of another kernel."""
+    recent_device: bool = False
+    """It was built for an architecture that has matrix units."""
 
 
 @lru_cache(maxsize=1 << 14)
@@ -46,8 +50,8 @@ def classify(name: str, kind: str = "kernel") -> KernelClass:
     head = _without_parameters(_NOISE.sub("", name[:_LONGEST_NAME].lower()))
     family = _first("family", head.partition("<")[0]) or _first("family", head) or "unknown"
     precision = _first("precision", head)
-    traits = {value for value, pattern in _patterns("trait") if family in MATRIX_FAMILIES and pattern.search(head)}
-    return KernelClass(family, precision, "matrix_units" in traits, precision == "fp32" and "full_precision" in traits)
+    traits = {value: bool(pattern.search(head)) for value, pattern in _patterns("trait") if family in MATRIX_FAMILIES}
+    return KernelClass(family, precision, **traits | ({} if precision == "fp32" else {"full_precision": False}))
 
 
 def family_of(name: str, kind: str, phase: str | None) -> str:

@@ -56,12 +56,16 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Clues:
-    """What a capture's backward pass shows of the convolutions whose scalars were not recorded."""
+    """What the rest of a capture shows of the calls whose own inputs say too little."""
 
     outputs: Mapping[tuple[Shape, Shape], set[Shape]] = field(default_factory=dict)
-    """By the shapes of input and weight."""
+    """Of convolutions, by the shapes of input and weight."""
     gradients: frozenset[Shape] = frozenset()
     """The shapes of all gradients that autograd passed on."""
+    gradients_of: Mapping[tuple[str, tuple[Shape, ...]], Shape] = field(default_factory=dict)
+    """The gradient that a custom function got, by its name and the shapes of its inputs."""
+    communicating: frozenset[str] = frozenset()
+    """The custom functions that launch a collective."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,12 @@ class Call:
     inputs: tuple[Any, ...]
     """A Tensor, a scalar, a list of scalars, or None where the trace gives nothing."""
     clues: Callable[[], Clues] = Clues
+    passes: int = 1
+    """Of a custom function: 0 if it launched no matrix kernel itself, and 2 if it worked out both gradients."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in self.inputs if isinstance(each, Tensor)]
+        return tensors_of(self.inputs)
 
     def tensor(self, position: int, *ranks: int) -> Tensor:
         """`ranks` are the numbers of dimensions that it may have; by default, any."""
@@ -99,6 +105,12 @@ class Work:
     """The length of a matrix's rows in memory, if that is no multiple of 16 bytes."""
     operands: tuple[Tensor, Tensor] | None = None
     """Of a product."""
+    unsure: int = 0
+    """How many more FLOPs it may have, for want of a mask or of lengths."""
+
+
+def tensors_of(inputs: tuple[Any, ...]) -> list[Tensor]:
+    return [each for each in inputs if isinstance(each, Tensor)]
 
 
 def parse_inputs(shapes: str | None, types: str | None, strides: str | None, values: str | None) -> tuple[Any, ...]:

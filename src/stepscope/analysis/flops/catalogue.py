@@ -9,8 +9,8 @@ from enum import IntEnum
 from functools import lru_cache, partial
 from typing import Any
 
-from stepscope.analysis.flops import convolutions, products, traffic
-from stepscope.analysis.flops.attention import attention
+from stepscope.analysis.flops import convolutions, linears, products, traffic
+from stepscope.analysis.flops.attention import attention, engine_attention, flex_attention
 from stepscope.analysis.flops.calls import Call, Work
 from stepscope.analysis.flops.registry import REGISTERED
 
@@ -25,6 +25,8 @@ class Level(IntEnum):
     """Counts, unless it hands over to another of its family, as under autocast or a tensor subclass."""
     INNER = 4
     """A vendor's form of a main operator, which counts only where it is called directly."""
+    FUNCTION = 5
+    """A custom autograd function. It counts for the kernels that it launches itself, beside the operators inside."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,33 @@ def _attention(
     )
 
 
+def _function(
+    name: str, family: str, forward: Callable[[Call], Work], backward: Callable[[Call], Work] | None = None
+) -> dict[str, Entry]:
+    return {
+        name: Entry(Level.FUNCTION, family, forward, forward_only=True),
+        f"{name}Backward": Entry(Level.FUNCTION, family, backward or forward),
+    }
+
+
 _WRAPPER, _MAIN, _INNER = Level.WRAPPER, Level.MAIN, Level.INNER
 _FUSED_SDPA = [
     f"_scaled_dot_product_{kind}"
-    for kind in (
-        *("flash_attention", "efficient_attention", "cudnn_attention"),
-        *("flash_attention_for_cpu", "fused_attention_overrideable"),
-    )
+    for kind in ("efficient_attention", "cudnn_attention", "flash_attention_for_cpu", "fused_attention_overrideable")
 ]
+_FLASH = [
+    *("flash_attn::_flash_attn_{}", "flash_attn::_flash_attn_varlen_{}", "flash_attn_3::_flash_attn_{}"),
+    *("aiter::_flash_attn_{}", "aiter::_flash_attn_varlen_{}"),
+]
+_FLASH_SHORT = [
+    *("xformers_flash::flash_{}", "flash_attn_3::{}"),
+    *("aiter::mha_{}", "aiter::mha_varlen_{}", "aiter::fmha_v3_{}", "aiter::fmha_v3_varlen_{}"),
+]
+
+
+def _flash(long: str, short: str) -> str:
+    return " ".join([*(name.format(long) for name in _FLASH), *(name.format(short) for name in _FLASH_SHORT)])
+
 
 BACKWARD_CONVOLUTIONS = {
     "aten::convolution_backward": 0,
@@ -120,9 +141,11 @@ _ENTRIES = {
         name: Entry(_INNER if "overrideable" in name else _MAIN, name, partial(convolutions.backward, gradient_at=at))
         for name, at in BACKWARD_CONVOLUTIONS.items()
     },
-    **_attention("scaled_dot_product_attention", "", _WRAPPER),
-    **_attention(" ".join(_FUSED_SDPA), " ".join(f"{name}_backward" for name in _FUSED_SDPA), _MAIN),
-    **_attention("_cudnn_attention_forward", "_cudnn_attention_backward", _INNER),
+    **_attention("scaled_dot_product_attention", "", _WRAPPER, upper_left=True),
+    **_attention(" ".join(_FUSED_SDPA), " ".join(f"{name}_backward" for name in _FUSED_SDPA), _MAIN, upper_left=True),
+    # torch sends a mask that is not square to this kernel only for causal_lower_right.
+    **_attention("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward", _MAIN),
+    **_attention("_cudnn_attention_forward", "_cudnn_attention_backward", _INNER, upper_left=True),
     **_attention("_flash_attention_forward", "_flash_attention_backward", _INNER, (3, 4), heads_first=False),
     **_attention(
         "_efficient_attention_forward",
@@ -132,13 +155,7 @@ _ENTRIES = {
         heads_first=False,
         mask_type=True,
     ),
-    **_attention(
-        "xformers_flash::flash_fwd flash_attn::_flash_attn_forward",
-        "xformers_flash::flash_bwd flash_attn::_flash_attn_backward",
-        _MAIN,
-        (1, 1),
-        heads_first=False,
-    ),
+    **_attention(_flash("forward", "fwd"), _flash("backward", "bwd"), _MAIN, (1, 1), heads_first=False),
     **_attention(
         "xformers::efficient_attention_forward_cutlass",
         "xformers::efficient_attention_backward_cutlass",
@@ -147,6 +164,13 @@ _ENTRIES = {
         heads_first=False,
         mask_type=True,
     ),
+    **_function("FusedAttnFunc", "attention", engine_attention, partial(engine_attention, backward=True)),
+    **_function("_Linear", "product", partial(linears.linear, weight_first=True)),
+    **_function("_LayerNormLinear", "product", linears.linear),
+    **_function("_GroupedLinear", "product", linears.linear),
+    **_function("_LayerNormMLP", "product", partial(linears.linear, mlp=True)),
+    # Megatron's layer calls torch for all but the weight's gradient.
+    **_function("LinearWithGradAccumulationAndAsyncCommunication", "product", partial(linears.linear, most_passes=1)),
 }
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -171,8 +195,10 @@ def entry_of(name: str) -> Entry:
 def _built_in(name: str) -> Entry:
     if name in _ENTRIES:
         return _ENTRIES[name]
-    if name.startswith("triton_tem_"):
-        return Entry(Level.MAIN, "product", products.template if _TEMPLATE_OF_PRODUCT.match(name) else None)
+    if _TEMPLATE_OF_PRODUCT.match(name):
+        return Entry(Level.MAIN, "product", products.template)
+    if name.startswith("triton_tem_"):  # older versions name flex attention after whatever is fused with it
+        return Entry(Level.MAIN, "attention", flex_attention)
     if (formula := traffic.formula_of(name)) or traffic.FUSED.match(name):
         return Entry(Level.BYTES, name, formula) if formula else Entry(Level.NONE)
     words = " ".join(_WORDS.findall(name[:200].replace("fbgemm", ""))).lower()

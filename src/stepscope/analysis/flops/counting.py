@@ -40,7 +40,7 @@ def count(tree: Tree) -> Counting:
     # A CPU emulates 8-bit products with wider ones, which are not what the model asked for.
     narrow = tree.named(lambda name: name.startswith(("aten::_scaled_mm", "aten::_int_mm")))
     candidates &= narrow | ~_hands_over(tree, real & (level == Level.MAIN))
-    counted = candidates & ~tree.inside(candidates, candidates)
+    counted = candidates & ~tree.inside(candidates, candidates & (level != Level.FUNCTION))
     recomputed, never_ran = find_recomputation(tree, counted)
     never_ran |= np.array([each.work.flops == 0 for each in tree.calls] + [False])[tree.call]
 
@@ -51,7 +51,7 @@ def count(tree: Tree) -> Counting:
         counted=counted & ~never_ran,
         recomputed=recomputed & ~never_ran,
         uncounted=uncounted & ~tree.inside(uncounted, counted),
-        moving=moving & ~tree.inside(moving, moving | counted),
+        moving=moving & ~tree.inside(moving, moving | (counted & (level != Level.FUNCTION))),
     )
 
 

@@ -1,14 +1,18 @@
-"""Matrix work that a known change would speed up, and by how much. The estimates err on the low side."""
+"""Matrix work that a known change would speed up, and by how much: from its shapes, or else from `speedups.csv`."""
 
 from __future__ import annotations
 
+import csv
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
 
 from stepscope.analysis.flops.calls import Work
 from stepscope.analysis.flops.peaks import Peak
 from stepscope.analysis.flops.totals import Tally
 from stepscope.analysis.flops.tree import Distinct
+from stepscope.trace.kernels import classify
 
 _REACHED = {"product": 0.5}
 """The share of the peak that a good kernel can be counted on for."""
@@ -24,23 +28,68 @@ _NARROWEST = 32
 class Headroom:
     """For one cause. Times are for each step, and for each device."""
 
-    better_dtype: str
-    better_tflops: float
+    better_dtype: str | None
+    """None for a device whose peaks are unknown."""
+    better_tflops: float | None
     time_ns: float = 0
     saving_ns: float = 0
     flops: float = 0
+    named_ns: Counter[str] = field(default_factory=Counter)
+    """By family, the part of the time that is known by the kernels' names alone."""
     ns_by_phase: Counter[str] = field(default_factory=Counter)
     worst: tuple[float, str, str | None, int | None] = (0, "", None, None)
-    """The largest saving, with its operator, shapes and unaligned length."""
+    """The largest saving, with its operator or kernel, shapes and unaligned length."""
+
+    def add(self, ns_by_phase: Counter[str], scale: float, saving: tuple[float, str, str | None, int | None]) -> None:
+        self.time_ns += ns_by_phase.total() * scale
+        self.saving_ns += saving[0] * scale
+        self.ns_by_phase.update(ns_by_phase)
+        self.worst = max(self.worst, saving, key=lambda each: each[0])
 
 
-def find_headroom(tally: Tally, peak: Peak) -> dict[str, Headroom]:
+def find_headroom(tally: Tally, peak: Peak | None) -> dict[str, Headroom]:
     """By cause: fp32, or unaligned."""
-    found: dict[str, Headroom] = {}
     scale = 1 / (tally.steps * tally.devices)
+    found = _by_shapes(tally, peak, scale) if peak else {}
+    # One rate for all dtypes says nothing of their ratio.
+    _add_by_names(tally, peak if peak and "fp32" in peak.tflops else None, scale, found)
+    return found
+
+
+def _add_by_names(tally: Tally, peak: Peak | None, scale: float, found: dict[str, Headroom]) -> None:
+    """Kernels in fp32 that no shapes speak for. Without a peak, their names must also show a recent device."""
+    kernels = [each for each in tally.plain_ns if (not each.shaped if peak else classify(each.name).recent_device)]
+    if not kernels:
+        return
+    dtype, tflops, ratio = None, None, 0.0
+    if peak:
+        # No flag reaches fused attention.
+        better = _faster_dtype(peak, with_tf32=all(each.family != "attention" for each in kernels))
+        if better is None:
+            return
+        (dtype, tflops), ratio = better, better[1] / (peak.of("fp32") or 1)
+    for kernel in kernels:
+        least, usual = _speedups()[kernel.family]
+        time_ns, shortest_ns = tally.plain_ns[kernel], tally.plain_calls[kernel] * _SHORTEST_KERNEL_NS
+        saving_ns = time_ns - max(time_ns / (min(usual, ratio) if peak else least), shortest_ns)
+        if saving_ns > 0:
+            room = found.setdefault("fp32", Headroom(dtype, tflops))
+            room.better_dtype, room.better_tflops = dtype, tflops
+            room.named_ns[kernel.family] += round(time_ns * scale)
+            room.add(Counter({kernel.phase: time_ns}), scale, (saving_ns, kernel.name, None, None))
+
+
+def _by_shapes(tally: Tally, peak: Peak, scale: float) -> dict[str, Headroom]:
+    found: dict[str, Headroom] = {}
     for call, uses in tally.uses.items():
         work, time_ns = call.work, uses.ns_by_phase.total()
-        if not work.flops or not time_ns or work.narrowest < _NARROWEST or not (remedy := _remedy(work, peak)):
+        if (
+            not work.flops
+            or work.unsure
+            or not time_ns
+            or work.narrowest < _NARROWEST
+            or not (remedy := _remedy(work, peak))
+        ):
             continue
         cause, dtype, tflops = remedy
         if dtype == "tf32" and cause == "fp32" and call.family == "attention":  # no flag reaches fused attention
@@ -52,23 +101,32 @@ def find_headroom(tally: Tally, peak: Peak) -> dict[str, Headroom]:
         saving_ns = time_ns - max(uses.timed_in_steps * _good_time_ns(call, tflops, peak), time_ns / _MOST_SPEEDUP)
         if saving_ns > 0:
             room = found.setdefault(cause, Headroom(dtype, tflops))
-            room.time_ns += time_ns * scale
-            room.saving_ns += saving_ns * scale
             room.flops += flops * scale
-            room.ns_by_phase.update(uses.ns_by_phase)
-            if saving_ns > room.worst[0]:
-                room.worst = (saving_ns, call.name, call.input_shapes, work.unaligned)
+            room.add(uses.ns_by_phase, scale, (saving_ns, call.name, call.input_shapes, work.unaligned))
     return found
 
 
 def _remedy(work: Work, peak: Peak) -> tuple[str, str, float] | None:
     """The cause, and the dtype and peak after the smallest change that removes it."""
-    if work.dtype == "fp32" and (plain := peak.of("fp32")):
-        faster = ((dtype, peak.of(dtype) or 0) for dtype in ("tf32", "bf16", "fp16"))
-        return next((("fp32", dtype, tflops) for dtype, tflops in faster if tflops >= 1.9 * plain), None)
+    if work.dtype == "fp32":
+        return ("fp32", *better) if (better := _faster_dtype(peak, with_tf32=True)) else None
     if work.unaligned and work.dtype in ("tf32", "fp16", "bf16") and (tflops := peak.of(work.dtype)):
         return "unaligned", work.dtype, tflops
     return None
+
+
+def _faster_dtype(peak: Peak, *, with_tf32: bool) -> tuple[str, float] | None:
+    """The first that has about twice the fp32 peak or more, with its own."""
+    plain = peak.of("fp32")
+    rates = ((dtype, peak.of(dtype) or 0) for dtype in ("tf32", "bf16", "fp16") if with_tf32 or dtype != "tf32")
+    return next(((dtype, tflops) for dtype, tflops in rates if plain and tflops >= 1.9 * plain), None)
+
+
+@cache
+def _speedups() -> dict[str, tuple[float, float]]:
+    """By family, how many times as fast as in fp32 it runs on matrix units: at the least, and usually."""
+    rows = csv.DictReader(resources.files(__package__).joinpath("speedups.csv").read_text("utf-8").splitlines())
+    return {row["family"]: (float(row["least"]), float(row["usual"])) for row in rows}
 
 
 def _good_time_ns(call: Distinct, tflops: float, peak: Peak) -> float:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.analysis.arrays import Arrays, Lookup, among
+from stepscope.analysis.arrays import Arrays, DeviceSort, Lookup, among
 from stepscope.analysis.flops.calls import Call, parse_inputs
+from stepscope.analysis.flops.catalogue import Level
 from stepscope.analysis.flops.counting import Counting
 from stepscope.analysis.flops.products import untransposed
 from stepscope.analysis.flops.tree import Distinct, Tree, evaluate
 from stepscope.trace.intervals import Flags, Ints
-from stepscope.trace.kernels import MATRIX_FAMILIES, classify
+from stepscope.trace.kernels import MATRIX_FAMILIES, PRECISIONS, classify
 from stepscope.trace.schema import DEVICE_KINDS, PHASES
 from stepscope.trace.sql import Connection
 
@@ -45,7 +46,8 @@ class Kernels:
     """Launched before the capture began, and so none of its work."""
     counted: Flags
     uncounted: Flags
-    tf32: Flags
+    precision: Ints
+    """Index into PRECISIONS: what a matrix kernel's name shows it to compute in, or 0."""
     names: list[str]
     devices: list[str | None]
     calls: list[Distinct]
@@ -70,8 +72,10 @@ def load_kernels(connection: Connection, arrays: Arrays, tree: Tree, counting: C
     computes = work.where(lambda sort: sort.kind in ("kernel", "memset"))
     launcher = among(tree.event, len(arrays.host))[work.operator]
     owner = np.where(computes, tree.nearest(launcher, counting.counted | counting.moving), -1)
-    counted = np.append(counting.counted, False)[owner] | (call >= 0)
     looks_like_matrix = work.family < len(MATRIX_FAMILIES)
+    # A custom function also normalises, casts and transposes.
+    owner[~looks_like_matrix & np.append(tree.listed(lambda entry: entry.level == Level.FUNCTION), False)[owner]] = -1
+    counted = np.append(counting.counted, False)[owner] | (call >= 0)
     return Kernels(
         kind=kind,
         name=name,
@@ -86,11 +90,18 @@ def load_kernels(connection: Connection, arrays: Arrays, tree: Tree, counting: C
         earlier=earlier,
         counted=counted,
         uncounted=computes & ~counted & ~earlier & (looks_like_matrix | np.append(counting.uncounted, False)[launcher]),
-        tf32=work.where(lambda sort: classify(sort.name, sort.kind).matrix_units),
+        precision=work.values(_computes_in, dtype=np.int8),
         names=names,
         devices=devices,
         calls=calls,
     )
+
+
+def _computes_in(sort: DeviceSort) -> int:
+    known = classify(sort.name, sort.kind)
+    if known.family not in MATRIX_FAMILIES or known.auxiliary:
+        return 0
+    return PRECISIONS.index("tf32" if known.matrix_units and known.precision in (None, "fp32") else known.precision)
 
 
 def _own_calls(connection: Connection, ids: Ints) -> tuple[Ints, list[Distinct]]:

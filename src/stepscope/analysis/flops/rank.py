@@ -47,21 +47,23 @@ def finish_rank(
     notices += more
     work = None
     if tally.sides - {"host"} and (tally.counted_ns or tally.uncounted_ns):
-        if not tally.counted_ns:
-            work = MatrixWork("no matrix work could be counted")
-        elif not tally.steps or not tally.busy_known:
+        whole_steps = tally.steps and tally.busy_known
+        headroom = find_headroom(tally, peak) if whole_steps else {}
+        if not whole_steps:
             work = MatrixWork("the trace has no complete step with all its kernels")
-        elif peak is None:
+        elif not headroom and not tally.counted_ns:
+            work = MatrixWork("its shapes are unknown (no kernel's name shows slow fp32)")
+        elif not headroom and peak is None:
             work = MatrixWork("the device's peak is unknown (give --device)")
         else:
             scale = tally.wall_ns / max(tally.capacity_ns, 1) / tally.steps
             work = MatrixWork(
-                device=peak.device,
+                device=peak.device if peak else None,
                 step_ns=tally.wall_ns / tally.steps,
                 idle_ns=(tally.capacity_ns - tally.busy_ns.total()) * scale,
                 exposed_comm_ns=tally.busy_ns["exposed_comm"] * scale,
                 host_waits_ns=tally.host_waits_ns / tally.steps,
-                headroom=find_headroom(tally, peak),
+                headroom=headroom,
             )
     return flops, work, roofline_rows(tally, peak)
 

@@ -45,7 +45,10 @@ class Flops:
     hfu: float | None = None
     mfu: float | None = None
     lower_bound: bool = False
-    """Some matrix work was not counted, so what rests on the count is too low."""
+    """Some matrix work was not counted, or only by a bound, so what rests on the count is too low."""
+    executed_at_most: int | None = None
+    mfu_at_most: float | None = None
+    """These two are given where attention's mask or lengths are all that is missing."""
     model_stated: bool = False
     tflop_per_step: float | None = None
     model_tflop_per_step: float | None = None
@@ -83,11 +86,14 @@ def rate(
     notices = [coverage_notice(tally, coverage)] if lower_bound and matters and whole and stated is None else []
     if not total and stated is None:
         return None, notices
+    unsure = sum(call.work.unsure * uses.calls for call, uses in tally.uses.items())
+    bounded = unsure > (1 - _GOOD_COVERAGE) * total
     flops = Flops(
         executed=total or None,
         model=total - tally.recomputed if stated is None else round(stated * tally.steps) or None,
         coverage=coverage,
-        lower_bound=lower_bound,
+        lower_bound=lower_bound or bounded,
+        executed_at_most=total + unsure if bounded and not lower_bound else None,
         model_stated=stated is not None,
         peak_device=peak.device if peak else None,
         peak_source=peak.source if peak else None,
@@ -104,6 +110,8 @@ def rate(
         reason, *kinds = refusal.args
         flops.notes.append(reason)
         notices += [Notice(kind, reason) for kind in kinds]
+    if bounded:
+        flops.notes.append("Attention's masks or lengths are not recorded, so its FLOPs are counted at their least.")
     if stated is not None and not total:
         flops.notes.append("No FLOPs could be counted, so there is no HFU. That takes operators with their shapes.")
     if tally.compiled_backward and stated is None:
@@ -179,6 +187,8 @@ def _add_utilisation(
         causes = "--model-flops, which is for one step of one rank" if mfu > hfu else "that the steps hold their work"
         raise _Refused(f"The FLOPs exceed the peak, so there is no MFU. Check the peak, and {causes}.", "above_peak")
     flops.mfu, flops.hfu = mfu, hfu or None
+    if flops.executed_at_most and not flops.model_stated:
+        flops.mfu_at_most = min(mfu + sum(_shares_of_peak(+tally.unsure_by_dtype, tally, peak).values()), 1)
     for dtype, row in flops.by_dtype.items():
         row.mfu, row.hfu = of_model.get(dtype), of_executed.get(dtype)
     if not tally.busy_known:
@@ -201,7 +211,8 @@ def _shares_of_peak(counts: Mapping[str, float], tally: Tally, peak: Peak) -> di
             shares[dtype] = count / tflops / 1e3 / tally.capacity_ns
         elif count > _NEGLIGIBLE * sum(counts.values()):
             if dtype == "unknown":
-                raise _Refused("A formula has no dtype, so there is no MFU. Register it with dtype=.", "unknown_peak")
+                message = "Some matrix work has no known dtype, so there is no MFU. Give --peak-tflops one number"
+                raise _Refused(f"{message}, or register your formulas with dtype=.", "unknown_peak")
             where = f" on {peak.device}" if peak.device else ""
             raise _Refused(f"No {dtype} peak is known{where}, so there is no MFU. Give --peak-tflops.", "unknown_peak")
     return shares

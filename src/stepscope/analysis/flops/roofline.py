@@ -45,6 +45,8 @@ def roofline_rows(tally: Tally, peak: Peak | None) -> Rooflines:
     rows: Rooflines = {}
     bandwidth = peak and peak.gb_per_s
     for call, uses in tally.uses.items():
+        if call.work.unsure:  # a bound would pass for a slow kernel
+            continue
         work, rate = call.work, peak.of(call.work.dtype) if peak else None
         compute_ns = uses.timed * work.flops / rate / 1e3 if work.flops is not None and rate else None
         memory_ns = uses.timed * work.bytes / bandwidth if work.bytes is not None and bandwidth else None

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.analysis.arrays import Arrays
+from stepscope.analysis.arrays import Arrays, DeviceEvents
 from stepscope.analysis.flops import occupancy
+from stepscope.analysis.flops.catalogue import Level, entry_of
 from stepscope.analysis.flops.counting import Counting, count
 from stepscope.analysis.flops.kernels import Kernels, load_kernels
-from stepscope.analysis.flops.totals import Side, Tally, Uses
+from stepscope.analysis.flops.totals import PlainKernel, Side, Tally, Uses
 from stepscope.analysis.flops.tree import Distinct, Tree, load_tree
 from stepscope.analysis.steps import Step
 from stepscope.trace.intervals import Flags, Ints, Spans
+from stepscope.trace.kernels import FAMILIES, MATRIX_FAMILIES, PRECISIONS, classify
 from stepscope.trace.notices import Notice
 from stepscope.trace.schema import PHASES
 from stepscope.trace.sql import Connection, fetch_row
@@ -60,9 +62,10 @@ def add_capture(connection: Connection, arrays: Arrays, setting: Setting, tally:
     _add_operators(tree, counting, kernels, setting.side, ids, tally)
     own = np.flatnonzero(kernels.call >= 0)
     never = np.zeros(len(own), np.bool_)
-    traits = (kernels.phase[own], in_steps[own], never, never, never)
+    traits = (kernels.phase[own], kernels.precision[own], in_steps[own], never, never)
     _add_uses(kernels.calls, kernels.call[own], kernels.duration[own], traits, tally)
     _add_coverage(tree, counting, kernels, setting.side, tally)
+    _add_full_precision(arrays.device, kernels, in_steps, tally)
     tally.sides.add(setting.side)
     tally.has_backward |= bool(tree.is_node.any())
     tally.compiled_backward |= "CompiledFunctionBackward" in tree.names
@@ -121,12 +124,14 @@ def _add_operators(tree: Tree, counting: Counting, kernels: Kernels, side: Side,
         if (kernels.counted & owned).any():
             elsewhere = (time_ns == 0) & ~tree.around(tree.name < 0)
         rows = rows[counting.counted[rows] | (time_ns[rows] > 0)]
-    tf32 = tree.flags(kernels.owner[kernels.tf32 & kernels.counted])
+    told = np.flatnonzero((kernels.precision > 0) & kernels.counted & (kernels.owner >= 0))
+    precision = np.zeros(len(tree.id), np.int8)
+    np.maximum.at(precision, kernels.owner[told], kernels.precision[told])
     traits = (
         tree.phase[rows],
+        precision[rows].astype(np.int64),
         np.isin(tree.step[rows], steps),
         counting.recomputed[rows],
-        tf32[rows],
         elsewhere[rows],
     )
     _add_uses(tree.calls, tree.call[rows], time_ns[rows], traits, tally)
@@ -136,19 +141,17 @@ def _add_uses(
     calls: list[Distinct],
     call: Ints,
     time_ns: Ints,
-    traits: tuple[Ints, Flags, Flags, Flags, Flags],
+    traits: tuple[Ints, Ints, Flags, Flags, Flags],
     tally: Tally,
 ) -> None:
-    """`traits` are phase, and whether a call is in a complete step, recomputed, in TF32, and off the device."""
-    sizes = (max(len(calls), 1), 2, len(PHASES), 2, 2, 2, 2)
+    """`traits` are phase, precision, and whether a call is in a complete step, recomputed, and off the device."""
+    sizes = (max(len(calls), 1), 2, len(PHASES), len(PRECISIONS), 2, 2, 2)
     keys, group = np.unique(np.ravel_multi_index((call, time_ns > 0, *traits), sizes), return_inverse=True)
     totals = np.zeros(len(keys), np.int64)
     np.add.at(totals, group, time_ns)
     columns = (*np.unravel_index(keys, sizes), np.bincount(group), totals)
-    for index, timed, phase, in_step, recomputed, tf32, elsewhere, number, total in np.stack(columns, 1).tolist():
-        distinct = calls[index]
-        if tf32 and distinct.work.dtype == "fp32":
-            distinct = replace(distinct, work=replace(distinct.work, dtype="tf32"))
+    for index, timed, phase, ran, in_step, recomputed, elsewhere, number, total in np.stack(columns, 1).tolist():
+        distinct = _as_it_ran(calls[index], PRECISIONS[ran])
         uses = tally.uses.get(distinct) or tally.uses.setdefault(distinct, Uses())
         uses.calls += number
         uses.timed += number * timed
@@ -161,9 +164,35 @@ def _add_uses(
             if flops:
                 uses.executed_in_steps += flops
                 uses.model_in_steps += 0 if recomputed else flops
+                tally.unsure_by_dtype[distinct.work.dtype] += 0 if recomputed else number * distinct.work.unsure
                 tally.in_optimizer += flops * (PHASES[phase] == "optimizer")
                 tally.executed_by_dtype[distinct.work.dtype] += flops
                 tally.model_by_dtype[distinct.work.dtype] += 0 if recomputed else flops
+
+
+def _as_it_ran(call: Distinct, precision: str | None) -> Distinct:
+    """The kernels tell TF32 from fp32, the type that a custom function cast to, and any type that was not recorded."""
+    dtype = call.work.dtype
+    casts = dtype == "unknown" or entry_of(call.name).level == Level.FUNCTION
+    if precision and precision != dtype and (casts or (dtype, precision) == ("fp32", "tf32")):
+        return replace(call, work=replace(call.work, dtype=precision))
+    return call
+
+
+def _add_full_precision(work: DeviceEvents, kernels: Kernels, in_steps: Flags, tally: Tally) -> None:
+    rows = np.flatnonzero(work.where(lambda sort: classify(sort.name, sort.kind).full_precision) & in_steps)
+    shaped = kernels.counted[rows] & (kernels.precision[rows] == PRECISIONS.index("fp32"))
+    keys, group = np.unique((work.sort[rows] * len(FAMILIES) + work.family[rows]) * 2 + shaped, return_inverse=True)
+    for key, calls, ns in zip(
+        keys.tolist(), np.bincount(group), np.bincount(group, kernels.duration[rows]), strict=True
+    ):
+        index, family = divmod(key // 2, len(FAMILIES))
+        if FAMILIES[family] in MATRIX_FAMILIES:
+            kernel = PlainKernel(
+                work.sorts[index].name, FAMILIES[family], work.sorts[index].phase or "other", bool(key % 2)
+            )
+            tally.plain_calls[kernel] += int(calls)
+            tally.plain_ns[kernel] += int(ns)
 
 
 def _add_coverage(tree: Tree, counting: Counting, kernels: Kernels, side: Side, tally: Tally) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stepscope.analysis.flops.tree import Distinct
 
@@ -24,6 +24,16 @@ class Uses:
     model_in_steps: int = 0
     ns_by_phase: Counter[str] = field(default_factory=Counter)
     """In complete steps."""
+
+
+class PlainKernel(NamedTuple):
+    """Matrix work whose name shows it to keep the full precision of fp32."""
+
+    name: str
+    family: str
+    phase: str
+    shaped: bool
+    """Its FLOPs are counted, as fp32."""
 
 
 @dataclass
@@ -48,6 +58,10 @@ class Tally:
     """Wall time on each device that does matrix work."""
     executed_by_dtype: Counter[str] = field(default_factory=Counter)
     model_by_dtype: Counter[str] = field(default_factory=Counter)
+    unsure_by_dtype: Counter[str] = field(default_factory=Counter)
+    """How many more FLOPs the model may have."""
+    plain_calls: Counter[PlainKernel] = field(default_factory=Counter)
+    plain_ns: Counter[PlainKernel] = field(default_factory=Counter)
     in_optimizer: int = 0
     busy_ns: Counter[str] = field(default_factory=Counter)
     busy_known: bool = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from stepscope.analysis.arrays import Arrays, Lookup, among
 from stepscope.analysis.flops.calls import Call, Clues, Shape, Uncountable, Work, as_shape, json_list, parse_inputs
 from stepscope.analysis.flops.catalogue import BACKWARD_CONVOLUTIONS, Entry, Level, entry_of
 from stepscope.analysis.flops.convolutions import operands_of_backward
+from stepscope.analysis.flops.functions import Functions, find_functions, nearest
 from stepscope.analysis.flops.registry import REGISTERED
 from stepscope.trace.host import CALLS
 from stepscope.trace.intervals import Flags, Ints
@@ -69,12 +70,7 @@ class Tree:
 
     def nearest(self, rows: Ints, wanted: Flags) -> Ints:
         """For each of `rows`, itself or its nearest ancestor that is `wanted`."""
-        found = rows.copy()
-        searching = np.flatnonzero(found >= 0)
-        while len(searching := searching[~wanted[found[searching]]]):
-            found[searching] = self.parent[found[searching]]
-            searching = searching[found[searching] >= 0]
-        return found
+        return nearest(self.parent, rows, wanted)
 
     def inside(self, rows: Flags, holders: Flags) -> Flags:
         """Those of `rows` that have an ancestor among `holders`."""
@@ -108,11 +104,14 @@ def load_tree(connection: Connection, arrays: Arrays) -> Tree:
     ids, start = host.id[rows], host.start[rows]
     name = host.values(lambda sort: numbers.get((sort.name, sort.kind), -1), rows)
     columns = _read_operators(connection, ids)
-    call, calls = _evaluate_calls(connection, columns, name, names, entries)
+    row_of = among(rows, len(host))
+    parent = row_of[host.parent[rows]]
+    functions = find_functions(connection, arrays.device, row_of, ids, parent, name, names, entries)
+    call, calls = _evaluate_calls(connection, columns, name, names, entries, functions)
     return Tree(
         id=ids,
         event=rows,
-        parent=among(rows, len(host))[host.parent[rows]],
+        parent=parent,
         name=name,
         call=call,
         start=start,
@@ -146,7 +145,12 @@ def _read_operators(connection: Connection, ids: Ints) -> dict[str, Any]:
 
 
 def _evaluate_calls(
-    connection: Connection, columns: dict[str, Ints], name: Ints, names: list[str], entries: list[Entry]
+    connection: Connection,
+    columns: dict[str, Ints],
+    name: Ints,
+    names: list[str],
+    entries: list[Entry],
+    functions: Functions,
 ) -> tuple[Ints, list[Distinct]]:
     """Each formula runs once for each distinct set of inputs."""
     call = np.full(len(name), -1, np.int64)
@@ -156,18 +160,19 @@ def _evaluate_calls(
         return call, calls
     # Scalars such as a learning rate would make every elementwise call a distinct one.
     with_scalars = np.array([entry.level > Level.BYTES for entry in entries])[name[rows]]
-    signature = columns["tensors"][rows] * np.uint64(_ODD) ^ (columns["scalars"][rows] * with_scalars)
-    signature += name[rows].astype(np.uint64)
+    source, passes = functions.of(rows)
+    signature = columns["tensors"][source] * np.uint64(_ODD) ^ (columns["scalars"][source] * with_scalars)
+    signature += (name[rows] * 3 + passes).astype(np.uint64)
     _, first, group = np.unique(signature, return_index=True, return_inverse=True)
-    connection.register("examples", {"id": columns["id"][rows[first]], "number": np.arange(len(first))})
+    connection.register("examples", {"id": columns["id"][source[first]], "number": np.arange(len(first))})
     inputs = connection.execute(
         """SELECT input_shapes, input_types, input_strides, input_values
         FROM host_events JOIN examples USING (id) ORDER BY number"""
     ).fetchall()
     connection.unregister("examples")
-    clues, index = cache(lambda: _find_clues(connection, names)), []
-    for which, texts in zip(name[rows[first]].tolist(), inputs, strict=True):
-        work = evaluate(entries[which].formula, Call(names[which], _parse(*texts), clues))
+    clues, index = cache(lambda: _find_clues(connection, names, functions.clues)), []
+    for which, times, texts in zip(name[rows[first]].tolist(), passes[first].tolist(), inputs, strict=True):
+        work = evaluate(entries[which].formula, Call(names[which], _parse(*texts), clues, times))
         index.append(len(calls) if work else -1)
         if work:
             calls.append(Distinct(names[which], texts[0], entries[which].family, work))
@@ -180,10 +185,10 @@ def evaluate(formula: Callable[[Call], Work] | None, call: Call) -> Work | None:
         work = formula(call) if formula else None
     except Uncountable:
         return None
-    return work if work and (work.flops or 0) < _MOST and (work.bytes or 0) < _MOST else None
+    return work if work and (work.flops or 0) + work.unsure < _MOST and (work.bytes or 0) < _MOST else None
 
 
-def _find_clues(connection: Connection, names: list[str]) -> Clues:
+def _find_clues(connection: Connection, names: list[str], known: Clues) -> Clues:
     outputs: dict[tuple[Shape, Shape], set[Shape]] = {}
     query = f"SELECT DISTINCT name, input_shapes FROM host_events WHERE name IN {literals(BACKWARD_CONVOLUTIONS)}"
     for name, shapes in connection.execute(query).fetchall():
@@ -195,7 +200,7 @@ def _find_clues(connection: Connection, names: list[str]) -> Clues:
         outputs.setdefault((given.shape, weight.shape), set()).add(gradient.shape)
     # Gradients pass unseen inside a compiled graph.
     if "CompiledFunctionBackward" in names:
-        return Clues(outputs)
+        return replace(known, outputs=outputs)
     query = "SELECT DISTINCT input_shapes FROM host_events WHERE kind = 'operator' AND role = 'backward'"
     passed = (as_shape(entry) for (shapes,) in connection.execute(query).fetchall() for entry in json_list(shapes))
-    return Clues(outputs, frozenset(shape for shape in passed if shape))
+    return replace(known, outputs=outputs, gradients=frozenset(shape for shape in passed if shape))
