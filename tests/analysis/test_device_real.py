@@ -100,10 +100,11 @@ def test_ranks_that_wait_for_a_slow_launcher_launch_as_slowly():
     assert finding["ranks"] == list(range(8)) and finding["evidence"].startswith("On rank 7")
 
 
-def test_a_device_that_is_kept_busy_has_no_finding_and_a_deep_queue():
+def test_a_device_that_is_kept_busy_has_a_deep_queue_and_no_finding_but_its_fp32():
     busy = report("v100-ns-annotations")
     (rank,) = busy["ranks"]
-    assert busy["findings"] == [] and rank["launches"]["median_queue_depth"] > 1000
+    assert [each["kind"] for each in busy["findings"]] == ["inefficient_op"]
+    assert rank["launches"]["median_queue_depth"] > 1000
     assert rank["critical_path"]["kinds_ms"]["compute"] > 0.97 * rank["critical_path"]["total_ms"]
 
 
