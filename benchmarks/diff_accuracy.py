@@ -70,14 +70,17 @@ def record(folder, seconds):
 
 def judge(folder):
     from stepscope._diff import runs_in
-    from stepscope.analysis.comparison.side import pair_up
+    from stepscope.analysis.comparison.side import measure_run, pair_up
     from stepscope.analysis.comparison.verdict import judge as judge_sides
     from stepscope.analysis.flops.options import FlopOptions
     from stepscope.executor.base import InProcess
 
     same, changed, larger, several, widths = Counter(), Counter(), Counter(), Counter(), []
     for model in sorted(path for path in folder.iterdir() if path.name != "partial"):
-        runs = {path.name: runs_in(path, FlopOptions(), lambda *_: None, InProcess())[0] for path in model.iterdir()}
+        runs = {
+            path.name: measure_run(*runs_in(path, FlopOptions(), lambda *_: None, InProcess())[0])
+            for path in model.iterdir()
+        }
         alike = [run for name, run in sorted(runs.items()) if name.startswith("same")]
 
         def compare(before, after):

@@ -146,6 +146,7 @@ def _results():
 
     makers = [stepscope.Run.report, stepscope.Run.summary, stepscope.diff]
     kinds = [*(eval(maker.__annotations__["return"], maker.__globals__) for maker in makers), Rows]
+    kinds = [(typing.get_args(kind) or [kind])[0] for kind in kinds]  # the members of a union have the same methods
     rows = (
         f"| `{maker}` | {_summary(kind)} | {', '.join(f'`{_call(*each)}`' for each in _methods(kind))} |\n"
         for maker, kind in zip(_RESULTS, kinds, strict=True)
@@ -154,7 +155,8 @@ def _results():
 
 
 def _methods(kind):
-    found = ((name, getattr(kind, name)) for name in vars(kind) if name[0] != "_")
+    names = [name for base in kind.__mro__ if base.__module__.startswith("stepscope") for name in vars(base)]
+    found = ((name, getattr(kind, name)) for name in names if name[0] != "_")
     return [(name, value) for name, value in found if inspect.isroutine(value) or isinstance(value, property)]
 
 

@@ -7,15 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stepscope._errors import InputError, UsageError
-from stepscope.analysis.comparison.side import Measured, is_blend, measure_run
+from stepscope.analysis.comparison.memory import compare_memory
+from stepscope.analysis.comparison.side import is_blend, measure_run
 from stepscope.analysis.flops.options import FlopOptions, PeakOption, check_flop_options
-from stepscope.analysis.job import analyse, with_log
+from stepscope.analysis.job import Job, analyse, with_log
 from stepscope.analysis.tables import Grouping
 from stepscope.executor.base import Executor
 from stepscope.executor.choice import choose_executor
-from stepscope.report.diff import Diff, build_diff
+from stepscope.report.diff import AnyDiff, build_diff, build_memory_diff
 from stepscope.runfolder.manifest import MANIFEST_NAME
-from stepscope.store.dataset import Progress, open_dataset
+from stepscope.store.dataset import Dataset, Progress, open_dataset
 
 Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -30,8 +31,8 @@ def diff(
     progress: Progress | None = None,
     jobs: int | None = None,
     ray: str | None = None,
-) -> Diff:
-    """Whether the step is faster, by how much, and why.
+) -> AnyDiff:
+    """Whether the step is faster, by how much, and why. Of memory snapshots, whether the peak is lower.
 
     Args:
         before, after: A run folder, a trace file, a folder of one job's traces, a folder of several runs, or a list.
@@ -39,16 +40,23 @@ def diff(
         jobs, ray: As for `load`.
 
     Raises:
-        StepscopeError: If a run cannot be read, or has no steps.
+        StepscopeError: If a run cannot be read, or has neither steps nor memory.
     """
     options = check_flop_options(device, peak_tflops, model_flops)
     sides = [_paths(side) for side in (before, after)]
     told = progress or (lambda label, done, total: None)
     executor = choose_executor(jobs, ray)
-    return build_diff(*([run for path in paths for run in runs_in(path, options, told, executor)] for paths in sides))
+    was, now = ([run for path in paths for run in runs_in(path, options, told, executor)] for paths in sides)
+    memory = compare_memory(*([(name, job) for name, _, job in runs] for runs in (was, now)))
+    try:
+        return build_diff([measure_run(*run) for run in was], [measure_run(*run) for run in now], memory)
+    except InputError:
+        if memory is None or any(is_blend(job) for _, _, job in (*was, *now)):
+            raise
+    return build_memory_diff(memory, *([job for _, _, job in runs] for runs in (was, now)))
 
 
-def runs_in(path: Path, options: FlopOptions, progress: Progress, executor: Executor) -> list[Measured]:
+def runs_in(path: Path, options: FlopOptions, progress: Progress, executor: Executor) -> list[tuple[str, Dataset, Job]]:
     inside = sorted(each for each in path.iterdir() if not each.name.startswith(".")) if path.is_dir() else []
     if run_folders := [each for each in inside if each.is_dir() and any(each.glob(f"*/{MANIFEST_NAME}"))]:
         return [run for each in run_folders for run in runs_in(each, options, progress, executor)]
@@ -60,7 +68,7 @@ def runs_in(path: Path, options: FlopOptions, progress: Progress, executor: Exec
         if len(job.ranks) > 1 and not all(each.is_dir() for each in parts):
             raise InputError(f"{path}: these are the ranks of several runs; give each run a folder of its own")
         return [run for each in parts for run in runs_in(each, options, progress, executor)]
-    return [measure_run(str(path), dataset, job)]
+    return [(str(path), dataset, job)]
 
 
 def _paths(given: Runs) -> list[Path]:

@@ -97,7 +97,8 @@ def test_a_reserve_that_keeps_growing_beside_free_memory_is_fragmented(tmp_path)
 @pytest.mark.parametrize(("allocated", "cause"), [(500, "fragmentation"), (995, "size"), (950, None)])
 def test_a_refusal_in_a_trace(tmp_path, allocated, cause):
     refused = memory_event(5, None, 100 * MIB, allocated * MIB, 1000 * MIB, name="[OutOfMemory]")
-    _, memory = memory_of(write(tmp_path / "t.json", [op("aten::mm", 0, 10), refused]))
+    report, memory = memory_of(write(tmp_path / "t.json", [op("aten::mm", 0, 10), refused]))
+    assert kinds(report, "findings") == [cause if cause == "fragmentation" else "out_of_memory"]
     assert (memory["out_of_memory"]["cause"], memory["out_of_memory"]["requested_bytes"]) == (cause, 100 * MIB)
 
 

@@ -64,10 +64,9 @@ def test_the_cause_of_running_out_of_memory(tmp_path, holes, request_mib, device
     assert (refusal["cause"], refusal["capped"]) == (cause, device_free_mib == 50_000)
     assert (refusal["allocated_bytes"], refusal["largest_free_block_bytes"]) == ((32 - holes) << 25, bool(holes) << 25)
     assert f"The cause is {cause}." in stepscope.load(tmp_path / "s").summary().to_text()
-    if cause == "size":
-        assert report["findings"] == [] and "cause is size" in check(report, "fragmentation")["notes"][0]
-    else:
-        assert [(each["kind"], each["cost_bytes"]) for each in report["findings"]] == [(cause, 512 * MIB)]
+    short_mib = request_mib - 32 * holes - device_free_mib * (device_free_mib < request_mib)
+    wanted = ("out_of_memory", short_mib * MIB) if cause == "size" else (cause, 512 * MIB)
+    assert [(each["kind"], each["cost_bytes"]) for each in report["findings"]] == [wanted]
 
 
 def test_a_dump_taken_after_the_error_is_judged_as_it_was_at_the_error(tmp_path):
@@ -77,7 +76,7 @@ def test_a_dump_taken_after_the_error_is_judged_as_it_was_at_the_error(tmp_path)
         snapshot.free(address)
     report, memory = memory_of(snapshot.write(tmp_path / "s"))
     assert (memory["out_of_memory"]["cause"], memory["out_of_memory"]["largest_free_block_bytes"]) == ("size", None)
-    assert report["findings"] == []
+    assert kinds(report, "findings") == ["out_of_memory"]
 
 
 def test_segments_alone_show_fragmentation_and_no_peak(tmp_path):

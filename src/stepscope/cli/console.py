@@ -19,7 +19,7 @@ from stepscope.report.text import PIPED_WIDTH, as_string, print_parts, printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from stepscope.report.diff import Diff
+    from stepscope.report.diff import AnyDiff
     from stepscope.report.report import Report
     from stepscope.trace.notices import Notice
 
@@ -61,7 +61,7 @@ def check_html(out: Path | None, force: bool) -> None:
 
 
 @contextlib.contextmanager
-def writing_html(result: Report | Diff, out: Path | None, force: bool) -> Iterator[None]:
+def writing_html(result: Report | AnyDiff, out: Path | None, force: bool) -> Iterator[None]:
     """Write the page first, as a closed pipe ends the printing. Say how that went last, where it is seen."""
     failure = None
     try:

@@ -40,7 +40,7 @@ def diff(
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
-    """Say whether the step is faster, by how much, and why."""
+    """Say whether the step is faster, by how much, and why. Of memory snapshots, whether the peak is lower."""
     from stepscope._diff import diff as compare
     from stepscope.report.diff_view import render_diff
 
@@ -62,7 +62,12 @@ def diff(
         else:
             show(render_diff(result, unit, width_of(sys.stdout)), sys.stdout)
     if limit is not None and result.fails(limit):
-        say(f"the step is at least {result.interval[0]:.1%} slower, and the limit is {limit:.1%}")
+        if result.interval is not None:
+            say(f"the step is at least {result.interval[0]:.1%} slower, and the limit is {limit:.1%}")
+        elif result.memory.change > limit:
+            say(f"memory grew by {result.memory.change:.1%}, and the limit is {limit:.1%}")
+        else:
+            say("the job now runs out of memory")
         raise typer.Exit(GATE_FAILED)
 
 

@@ -19,6 +19,7 @@ from stepscope.diagnosis import (
     logged_input,
     logged_leak,
     memory_leak,
+    out_of_memory,
     slow_copy,
     slowdown,
     stages,
@@ -60,13 +61,14 @@ RULES = (
     Rule(slow_copy.KIND, "slow copies", slow_copy.diagnose, uses_device),
     Rule(inefficient_op.KIND, "inefficient matrix work", inefficient_op.diagnose),
     Rule(memory_leak.KIND, "memory leaks", logged_leak.diagnose),
+    Rule(out_of_memory.KIND, "refused allocations", out_of_memory.diagnose),
     Rule(fragmentation.KIND, "fragmentation", fragmentation.diagnose),
     Rule(slowdown.KIND, "slowdowns", slowdown.diagnose),
 )
 
 
 def diagnose(job: Job) -> tuple[list[Finding], list[Check]]:
-    """Return the findings, a hang first and then the costliest, and what was looked for."""
+    """Return the findings, what stopped the job first and then the costliest, and what was looked for."""
     verdicts: list[Verdict] = []
     checks = []
     for rule in RULES:
@@ -86,4 +88,4 @@ def _apply(rule: Rule, job: Job) -> Verdict | None:
 
 
 def _urgency(finding: Finding) -> tuple[bool, float, int]:
-    return finding.kind != hang.KIND, -finding.cost_ms, -(finding.cost_bytes or 0)
+    return finding.kind not in (hang.KIND, out_of_memory.KIND), -finding.cost_ms, -(finding.cost_bytes or 0)

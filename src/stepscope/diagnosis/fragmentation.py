@@ -5,6 +5,7 @@ from __future__ import annotations
 from stepscope.analysis.job import Job
 from stepscope.analysis.memory.figures import Memory, OutOfMemory, place_of
 from stepscope.diagnosis.finding import NO_MEMORY, Finding, Unavailable, Verdict
+from stepscope.diagnosis.out_of_memory import refused
 from stepscope.trace.notices import counted, sized
 
 KIND = "fragmentation"
@@ -20,7 +21,6 @@ _ADVICE = (
 )
 _NO_BLOCK = "That is enough in all, but no one block could take it."
 _WITHHELD = "That block is large enough, so it belongs to another stream, or max_split_size_mb keeps it whole."
-_SMALLER = "Use a smaller batch, checkpointing or sharding; the Memory section shows what takes the room."
 
 Case = tuple[int, str]
 """The bytes that are lost, and the evidence."""
@@ -37,9 +37,8 @@ def diagnose(job: Job) -> Verdict:
         )
     several = len(job.ranks) > 1
     cases = [(rank, memory, case) for rank, memory in measured if (case := _judge(memory))]
-    notes = _other_refusals(measured, several)
     if not cases:
-        return Verdict([], notes or _doubts(measured, several))
+        return Verdict([], _doubts(measured, several))
     rank, memory, (lost, evidence) = max(cases, key=lambda each: (_ran_out(each[1]) is not None, each[2][0]))
     refusal = _ran_out(memory)
     finding = Finding(
@@ -54,7 +53,7 @@ def diagnose(job: Job) -> Verdict:
         advice=_ADVICE,
         cost_bytes=lost,
     )
-    return Verdict([finding], notes)
+    return Verdict([finding], [])
 
 
 def _ran_out(memory: Memory) -> OutOfMemory | None:
@@ -66,7 +65,7 @@ def _judge(memory: Memory) -> Case | None:
     reserved, pool = memory.reserved_bytes or 0, memory.pool
     if refusal := _ran_out(memory):
         fits = (refusal.largest_free_block_bytes or 0) >= refusal.requested_bytes
-        return refusal.free_bytes or 0, f"{_refused(refusal)} {_WITHHELD if fits else _NO_BLOCK}"
+        return refusal.free_bytes or 0, f"{refused(refusal)} {_WITHHELD if fits else _NO_BLOCK}"
     if memory.out_of_memory is not None and not memory.out_of_memory.survived:
         return None
     if pool is not None:
@@ -94,22 +93,9 @@ def _needed(memory: Memory) -> int:
     return max(levels[next(fell, -1) :])
 
 
-def _other_refusals(measured: list[tuple[int, Memory]], several: bool) -> list[str]:
-    refusals = [(rank, memory, each) for rank, memory in measured if (each := memory.out_of_memory)]
-    refusals = [each for each in refusals if not _ran_out(each[1])]
-    if not refusals:
-        return []
-    rank, memory, refusal = refusals[-1]
-    cause = "The cause is size, not fragmentation" if refusal.cause else "Only a snapshot can tell the cause"
-    place = place_of(memory, rank if several else None)
-    if refusal.survived:
-        return [f"On {place}, a request for {sized(refusal.requested_bytes)} was refused, and the job went on."]
-    return [f"Out of memory on {place}: {_refused(refusal)} {cause}. {_SMALLER}"]
-
-
 def _doubts(measured: list[tuple[int, Memory]], several: bool) -> list[str]:
     """A trace shows the reserve, and not its blocks."""
-    if any(memory.pool for _, memory in measured):
+    if any(memory.pool or memory.out_of_memory for _, memory in measured):
         return []
     rank, memory = max(measured, key=lambda each: _above_peak(each[1]))
     if not _matters(_above_peak(memory), memory.reserved_bytes or 0):
@@ -118,18 +104,6 @@ def _doubts(measured: list[tuple[int, Memory]], several: bool) -> list[str]:
         f"On {place_of(memory, rank if several else None)}, {sized(_above_peak(memory))} more is reserved than the "
         "peak needs. A snapshot (--backend memory) shows whether that is fragmented or only cached."
     ]
-
-
-def _refused(refusal: OutOfMemory) -> str:
-    text = (
-        f"a request for {sized(refusal.requested_bytes)} failed with {sized(refusal.allocated_bytes)} in use and "
-        f"{sized(refusal.free_bytes)} free in the allocator"
-    )
-    if refusal.largest_free_block_bytes:
-        text += f", whose largest free block was {sized(refusal.largest_free_block_bytes)}"
-    if refusal.device_free_bytes is not None:
-        text += f". The device had {sized(refusal.device_free_bytes)} free"
-    return text + (", which a limit on the process kept from it." if refusal.capped else ".")
 
 
 def _above_peak(memory: Memory) -> int:

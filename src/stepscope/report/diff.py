@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stepscope.analysis.comparison.causes import Cause, find_causes
 from stepscope.analysis.comparison.likeness import check_likeness, devices
 from stepscope.analysis.comparison.machine import MODEL_PHASES, same_work
+from stepscope.analysis.comparison.memory import MemoryChange
 from stepscope.analysis.comparison.side import Measured, Side, mean_phases, pair_up
 from stepscope.analysis.comparison.verdict import INCONCLUSIVE, NO_CHANGE, SMALL, Outcome, judge
 from stepscope.analysis.job import Job
@@ -60,8 +61,46 @@ class DiffSide:
     runs: list[DiffRun]
 
 
+class _Rendered:
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(cast(Any, self))}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_text(self, *, unit: str = "ms") -> str:
+        from stepscope.report.diff_view import render_diff
+        from stepscope.report.text import PIPED_WIDTH, as_string
+
+        return as_string(render_diff(cast(AnyDiff, self), unit, PIPED_WIDTH))
+
+    def to_markdown(self, *, unit: str = "ms") -> str:
+        from stepscope.report.diff_markdown import render_markdown
+
+        return render_markdown(cast(AnyDiff, self), unit)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
+        """One page that needs no server and makes no request. With `path`, it is written there too.
+
+        Args:
+            force: Replace a file that stepscope did not write, or that was changed since.
+        """
+        from stepscope.report.html.diff_page import diff_page
+        from stepscope.report.html.saving import saved
+
+        return saved(diff_page(cast(AnyDiff, self)), path, force)
+
+    def _repr_html_(self) -> str:
+        from stepscope.report.html.rendering import framed
+
+        return framed(self.to_html())
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(_Rendered):
     """The attributes are the keys of `stepscope diff --json`. Changes are shares of the step time before."""
 
     verdict: str
@@ -75,50 +114,62 @@ class Diff:
     after: DiffSide
     notes: list[str]
     warnings: list[Notice]
+    memory: MemoryChange | None = None
     schema: int = SCHEMA
 
     def fails(self, limit: float) -> bool:
         """Whether even the low end of the interval is above `limit`, a share such as 0.05."""
         return self.interval[0] > limit
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema": self.schema, **asdict(self)}
 
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
-
-    def to_text(self, *, unit: str = "ms") -> str:
-        from stepscope.report.diff_view import render_diff
-        from stepscope.report.text import PIPED_WIDTH, as_string
-
-        return as_string(render_diff(self, unit, PIPED_WIDTH))
-
-    def to_markdown(self, *, unit: str = "ms") -> str:
-        from stepscope.report.diff_markdown import render_markdown
-
-        return render_markdown(self, unit)
-
-    def to_html(self, path: str | os.PathLike[str] | None = None, *, force: bool = False) -> str:
-        """One page that needs no server and makes no request. With `path`, it is written there too.
-
-        Args:
-            force: Replace a file that stepscope did not write, or that was changed since.
-        """
-        from stepscope.report.html.diff_page import diff_page
-        from stepscope.report.html.saving import saved
-
-        return saved(diff_page(self), path, force)
-
-    def _repr_html_(self) -> str:
-        from stepscope.report.html.rendering import framed
-
-        return framed(self.to_html())
-
-    def __repr__(self) -> str:
-        return self.to_text()
+@dataclass(frozen=True)
+class MemoryDiffSide:
+    findings: list[Finding]
+    """Of its first run."""
+    world_size: int
 
 
-def build_diff(before: Sequence[Measured], after: Sequence[Measured]) -> Diff:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class MemoryDiff(_Rendered):
+    """Of recordings that hold memory and no step time, as snapshots do. The first keys say that it is unknown."""
+
+    verdict: str = INCONCLUSIVE
+    change: None = None
+    interval: None = None
+    causes: list[Cause] = field(default_factory=list)
+    memory: MemoryChange
+    before: MemoryDiffSide
+    after: MemoryDiffSide
+    notes: list[str]
+    warnings: list[Notice]
+    schema: int = SCHEMA
+
+    def fails(self, limit: float) -> bool:
+        """Whether a job that fitted now runs out of memory, or takes more by over `limit`."""
+        before, after = self.memory.before, self.memory.after
+        return not before.ran_out and (after.ran_out or self.memory.change > limit)
+
+
+AnyDiff = Diff | MemoryDiff
+
+
+def build_memory_diff(memory: MemoryChange, before: Sequence[Job], after: Sequence[Job]) -> MemoryDiff:
+    sides = [MemoryDiffSide(diagnose(job)[0], job.world_size or len(job.ranks)) for job in (before[0], after[0])]
+    notes = ["Only memory is compared, as a side holds no step time."]
+    for name, side in (("Before", memory.before), ("After", memory.after)):
+        notes += [f"{name}, the job ran out of memory, so it needs more than it reached."] * side.ran_out
+    if memory.measure == "allocated_bytes":
+        notes.append("A snapshot without history has no peak, so this compares the moments at which they were taken.")
+    warnings = [
+        Notice(notice.kind, f"{name}: {notice.message}")
+        for name, jobs in (("Before", before), ("After", after))
+        for job in jobs
+        for notice in job.notices
+    ]
+    return MemoryDiff(memory=memory, before=sides[0], after=sides[1], notes=notes, warnings=warnings)
+
+
+def build_diff(before: Sequence[Measured], after: Sequence[Measured], memory: MemoryChange | None = None) -> Diff:
     sides = pair_up(before, after)
     outcome = judge(*sides)
     causes = find_causes(*sides, outcome)
@@ -133,6 +184,7 @@ def build_diff(before: Sequence[Measured], after: Sequence[Measured]) -> Diff:
         after=_side(sides[1]),
         notes=_notes(*sides, outcome, causes),
         warnings=check_likeness(*sides),
+        memory=memory,
     )
 
 

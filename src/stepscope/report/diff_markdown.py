@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from stepscope.report import diff_words as words
-from stepscope.report.diff import Diff
+from stepscope.report import memory_diff_words as memory_words
+from stepscope.report.diff import AnyDiff, Diff
 from stepscope.report.text import check_unit, printable, shortened
 
 _LONGEST_NAME = 80
+_FIGURES = ["", "Before", "After", "Change"]
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$]")
 _LINKS_ITSELF = re.compile(r"(?<=[@#])(?=\w)|(?<=:)(?=//|\w+:)|(?<=www)(?=\.)")
 """Where a forge would see a mention, an issue, an address or an emoji."""
 
 
-def render_markdown(diff: Diff, unit: str) -> str:
+def render_markdown(diff: AnyDiff, unit: str) -> str:
     check_unit(unit)
-    blocks = [f"### {words.headline(diff)}", _text(words.reason(diff, unit) or "")]
-    blocks.append(_table(["", "Before", "After", "Change"], words.figure_rows(diff, unit), 1))
-    if diff.causes:
+    if isinstance(diff, Diff):
+        blocks = [f"### {words.headline(diff)}", _text(words.reason(diff, unit) or "")]
+        blocks.append(_table(_FIGURES, words.figure_rows(diff, unit), 1))
+        headings = ["kind", "name", "measure", "before", "after", words.change_heading(diff)]
         rows = [words.cause_row(cause, unit) for cause in diff.causes]
-        rows = [[kind, shortened(name, _LONGEST_NAME).plain, *rest] for kind, name, *rest in rows]
-        headings = ["Kind", "Name", "Measure", "Before", "After", words.change_heading(diff).capitalize()]
-        blocks += [f"**{words.causes_title(diff, unit)}**", _table(headings, rows, 3)]
+        blocks += _causes(words.causes_title(diff, unit), headings, rows, 3)
+    else:
+        blocks = [f"### {memory_words.headline(diff.memory)}"]
+        blocks.append(_table(_FIGURES, memory_words.figure_rows(diff.memory), 1))
+    if diff.memory:
+        title, rows = memory_words.causes_title(diff.memory), memory_words.cause_rows(diff.memory)
+        blocks += _causes(title, memory_words.CAUSE_HEADINGS, rows, 2)
     lines = [f"- **Warning:** {_text(notice.message)}" for notice in diff.warnings]
     lines += [f"- {_text(line)}" for line in (*words.finding_lines(diff), *diff.notes)]
     return "\n\n".join(filter(None, [*blocks, "\n".join(lines)]))
+
+
+def _causes(title: str, headings: Sequence[str], rows: list[list[str]], text_columns: int) -> list[str]:
+    rows = [[kind, shortened(name, _LONGEST_NAME).plain, *rest] for kind, name, *rest in rows]
+    return [f"**{title}**", _table([each.capitalize() for each in headings], rows, text_columns)] if rows else []
 
 
 def _table(headings: list[str], rows: list[list[str]], text_columns: int) -> str:

@@ -6,28 +6,48 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stepscope.report import diff_words as words
-from stepscope.report.diff import Diff
+from stepscope.report import memory_diff_words as memory_words
+from stepscope.report.diff import AnyDiff, Diff
 from stepscope.report.text import Unshrunk, check_unit, grid, plain, shortened, warning_lines
 
-_STYLES = {"faster": "bold green", "slower": "bold red"}
+_STYLES = {"faster": "bold green", "smaller": "bold green", "slower": "bold red", "larger": "bold red"}
 _BESIDE_NAMES = 46
 
 
-def render_diff(diff: Diff, unit: str, width: int) -> list[RenderableType]:
+def render_diff(diff: AnyDiff, unit: str, width: int) -> list[RenderableType]:
     check_unit(unit)
+    room = min(width, 120) - _BESIDE_NAMES
+    if isinstance(diff, Diff):
+        parts = _time(diff, unit, room)
+    else:
+        parts = [plain(memory_words.headline(diff.memory), _STYLES.get(diff.memory.verdict, "bold"))]
+        parts += _figures(memory_words.figure_rows(diff.memory))
+    if diff.memory and diff.memory.causes:
+        causes = grid(*memory_words.CAUSE_HEADINGS, text_columns=2)
+        for kind, name, *rest in memory_words.cause_rows(diff.memory):
+            causes.add_row(kind, shortened(name, max(room, 20)), *rest)
+        parts += [Text(), Text(memory_words.causes_title(diff.memory), "bold"), Unshrunk(causes)]
+    for title, lines in (("Findings", words.finding_lines(diff)), ("Notes", diff.notes)):
+        parts += [Text(), Text(title, "bold"), *map(plain, lines)] if lines else []
+    return parts + warning_lines(diff.warnings)
+
+
+def _time(diff: Diff, unit: str, room: int) -> list[RenderableType]:
     parts: list[RenderableType] = [plain(words.headline(diff), _STYLES.get(diff.verdict, "bold"))]
     parts += [plain(reason)] if (reason := words.reason(diff, unit)) else []
-    figures = grid("", "before", "after", "change")
-    for row in words.figure_rows(diff, unit):
-        figures.add_row(*map(plain, row))
-    parts += [Text(), Unshrunk(figures)]
+    parts += _figures(words.figure_rows(diff, unit))
     if diff.causes:
         change = words.change_heading(diff).replace(" at ", " at\n")
-        room = min(width, 120) - _BESIDE_NAMES - max(map(len, change.splitlines()))
+        room -= max(map(len, change.splitlines()))
         causes = grid("kind", "name", "measure", "before", "after", change, text_columns=3)
         for kind, name, *rest in (words.cause_row(cause, unit) for cause in diff.causes):
             causes.add_row(kind, shortened(name, max(room, 20)), *rest)
         parts += [Text(), Text(words.causes_title(diff, unit), "bold"), Unshrunk(causes)]
-    for title, lines in (("Findings", words.finding_lines(diff)), ("Notes", diff.notes)):
-        parts += [Text(), Text(title, "bold"), *map(plain, lines)] if lines else []
-    return parts + warning_lines(diff.warnings)
+    return parts
+
+
+def _figures(rows: list[list[str]]) -> list[RenderableType]:
+    figures = grid("", "before", "after", "change")
+    for row in rows:
+        figures.add_row(*map(plain, row))
+    return [Text(), Unshrunk(figures)]

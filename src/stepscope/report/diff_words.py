@@ -11,7 +11,7 @@ from stepscope.trace.notices import counted, sized
 
 if TYPE_CHECKING:
     from stepscope.analysis.comparison.causes import Cause
-    from stepscope.report.diff import Diff, DiffSide
+    from stepscope.report.diff import AnyDiff, Diff, DiffSide
 
 _VERDICTS = {"faster": "Faster", "slower": "Slower", "no_change": "No change", "inconclusive": "Inconclusive"}
 _PHASES = {
@@ -81,7 +81,7 @@ def figure_rows(diff: Diff, unit: str) -> list[list[str]]:
     ]
 
 
-def finding_lines(diff: Diff) -> list[str]:
+def finding_lines(diff: AnyDiff) -> list[str]:
     """The findings whose kind only one side has."""
     lines = []
     for word, side, other in (("Gone", diff.before, diff.after), ("New", diff.after, diff.before)):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from stepscope.diagnosis import fragmentation, memory_leak
+from stepscope.diagnosis import fragmentation, memory_leak, out_of_memory
 from stepscope.diagnosis.finding import NO_MEMORY, Check, Finding
 from stepscope.report.text import UNKNOWN, Unshrunk, grid, percent, plain, shortened
 from stepscope.trace.notices import counted, sized
@@ -43,6 +43,8 @@ def worth_showing(check: Check, report: Report) -> bool:
 
 
 def memory_gain(finding: Finding) -> str:
+    if finding.kind == out_of_memory.KIND:  # its title has the size
+        return ""
     size = sized(finding.cost_bytes)
     return f": {size} more with each step" if finding.kind == memory_leak.KIND else f": a fix would free up to {size}"
 

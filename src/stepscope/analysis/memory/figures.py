@@ -73,7 +73,7 @@ class Pool:
 @dataclass(frozen=True)
 class OutOfMemory:
     cause: str | None
-    """size or fragmentation."""
+    """size, or fragmentation if the job would otherwise have fitted."""
     requested_bytes: int
     allocated_bytes: int | None
     reserved_bytes: int | None
@@ -89,6 +89,15 @@ class OutOfMemory:
     """In the allocator, without its private pools."""
     survived: bool
     """A whole step followed."""
+    operator: str | None
+    categories: list[Category]
+    """Their `bytes` are those alive at the refusal."""
+    state_to_come_bytes: list[int]
+    """In a job's first step, the least and the most that its optimizer has yet to allocate."""
+    needed_bytes: int | None
+    """In use, requested, and the least that is to come."""
+    usable_bytes: int | None
+    """In use, and free in the allocator or on the device."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from stepscope.analysis.memory.events import SANE_SIZE, Events, load_events
 from stepscope.analysis.memory.figures import Holder, Memory, StepMemory, Timeline
 from stepscope.analysis.memory.leaks import LeakSearch
 from stepscope.analysis.memory.owners import Owner, Owners
-from stepscope.analysis.memory.pool import describe_pool, explain_refusal, steps_that_reserved
+from stepscope.analysis.memory.pool import describe_pool, steps_that_reserved
+from stepscope.analysis.memory.refusal import explain_refusal, last_refusal
 from stepscope.analysis.memory.rhythm import Rhythm, find_rhythm
 from stepscope.trace.intervals import Ints
 from stepscope.trace.notices import HOLES, Notice
@@ -75,6 +76,10 @@ def _measure(connection: Connection, events: Events, owners: Owners, file: int, 
         steps = [replace(each, allocated_bytes=None, peak_bytes=None) for each in steps]
     if reserved is None and events.reserved is not None:
         reserved = int(events.reserved[-1])
+    refusal = None
+    if (event := last_refusal(events)) is not None:
+        held = add_up(blocks, category, levels, event)
+        refusal = explain_refusal(connection, events, event, rhythm, pool, held)
     return Memory(
         device=events.device,
         file=file,
@@ -98,7 +103,7 @@ def _measure(connection: Connection, events: Events, owners: Owners, file: int, 
         leak=None if obstacle else search.find(),
         leak_unchecked=obstacle,
         pool=pool,
-        out_of_memory=explain_refusal(connection, events, rhythm, pool),
+        out_of_memory=refusal,
         timeline=timeline_at(events, levels, thinned_states(events, levels, _TIMELINE_STRETCHES)) if moves else None,
     )
 

@@ -1,18 +1,13 @@
-"""What the allocator holds beyond what is in use, and why a request was refused."""
+"""What the allocator holds beyond what is in use."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from stepscope.analysis.memory.events import SANE_SIZE, Events, of_device
-from stepscope.analysis.memory.figures import OutOfMemory, Pool
+from stepscope.analysis.memory.figures import Pool
 from stepscope.analysis.memory.rhythm import Rhythm
 from stepscope.trace.sql import Connection, fetch_row
-
-_FULL_SHARE = 0.02
-"""With less of the reserve free than this, the device is full, whether or not one more request would have fitted."""
-_SEGMENT_BYTES = 20 << 20
-"""The most that the allocator asks of the device beyond a request."""
 
 
 def describe_pool(connection: Connection, device: str) -> tuple[Pool, int, int] | None:
@@ -31,49 +26,6 @@ def describe_pool(connection: Connection, device: str) -> tuple[Pool, int, int] 
         FROM segments""",
     )
     return (Pool(count, free or 0, split or 0, largest or 0, pinned_by), allocated or 0, reserved) if count else None
-
-
-def explain_refusal(connection: Connection, events: Events, rhythm: Rhythm, pool: Pool | None) -> OutOfMemory | None:
-    refusals = np.flatnonzero(events.refused)
-    if not len(refusals):
-        return None
-    event = int(refusals[-1])
-    requested, device_free, source = fetch_row(
-        connection, f"SELECT refused_bytes, device_free_bytes, source FROM memory_events WHERE id = {events.id[event]}"
-    )
-    allocated = None if events.allocated is None else int(events.allocated[event + 1])
-    reserved = None if events.reserved is None else int(events.reserved[event + 1])
-    # The snapshot shows the blocks of that moment only if nothing has happened since.
-    pool = pool if event == len(events) - 1 else None
-    capped = device_free is not None and device_free >= requested + _SEGMENT_BYTES
-    cause = free = None
-    if allocated is not None and reserved is not None:
-        private = f"FROM memory_blocks WHERE {of_device(events.device)} AND state = 'free' AND pool = 'private'"
-        withheld = fetch_row(connection, f"SELECT coalesce(sum(bytes), 0) {private} AND {SANE_SIZE}")[0]
-        free = pool.free_bytes if pool else max(reserved - allocated - withheld, 0)
-        room = device_free if device_free is not None and device_free < requested else 0
-        if free < _FULL_SHARE * reserved:
-            cause = "size"
-        elif free + room >= requested:
-            cause = "fragmentation"
-        elif device_free is not None:
-            cause = "size"
-    largest = pool.largest_free_block_bytes if pool else None
-    phase, survived = events.phase_name(event), bool((rhythm.starts > event).any())
-    return OutOfMemory(
-        cause,
-        requested,
-        allocated,
-        reserved,
-        device_free,
-        largest,
-        capped,
-        phase,
-        source,
-        len(refusals),
-        free,
-        survived,
-    )
 
 
 def steps_that_reserved(events: Events, rhythm: Rhythm) -> int | None:

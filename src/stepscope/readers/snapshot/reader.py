@@ -95,7 +95,9 @@ def _ranges(snapshot: dict[Any, Any], allocator: Allocator, events: list[Row]) -
     most, traces = whole(notes_in(snapshot).get(notes.MOST_ENTRIES)), snapshot.get("device_traces")
     full = most and type(traces) is list and any(type(each) is list and len(each) >= most for each in traces)
     lost = early if full else []
-    return [row for row in ranges if row[3] >= max(first_ns, row[2]) and row not in lost], bool(lost)
+    # A loop that fails in its first pass names its optimizer only in a zero_grad that came before any allocation.
+    kept = [row for row in ranges if row[3] >= first_ns or row[0].startswith("Optimizer.zero_grad#")]
+    return [row for row in kept if row[3] >= row[2] and row not in lost], bool(lost)
 
 
 def _notices(allocator: Allocator, overflowed: bool) -> list[Notice]:

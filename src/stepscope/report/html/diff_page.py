@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from stepscope.report import diff_words as words
-from stepscope.report.diff import Diff, DiffSide
+from stepscope.report import memory_diff_words as memory_words
+from stepscope.report.diff import AnyDiff, Diff, DiffSide, MemoryDiff
 from stepscope.report.html.limits import note_panel, warning_panel
-from stepscope.report.html.panels import Column, Limits, Page, Panel, Tile, in_ms, section, table, time_parts
+from stepscope.report.html.panels import Column, Limits, Page, Panel, Section, Tile, in_ms, section, table, time_parts
 from stepscope.report.html.rendering import render
 from stepscope.report.html.verdict import card
 from stepscope.trace.schema import PHASES
@@ -20,10 +22,51 @@ _CAUSES = (
     Column("Before", "before_ms", "ms"),
     Column("After", "after_ms", "ms"),
 )
+_MEMORY_CAUSES = (
+    *_CAUSES[:2],
+    *(Column(name.capitalize(), f"{name}_bytes", "bytes") for name in ("before", "after", "change")),
+)
 
 
-def diff_page(diff: Diff) -> str:
-    return render(lambda limits: _page(diff, limits))
+def diff_page(diff: AnyDiff) -> str:
+    return render(lambda limits: _page(diff, limits) if isinstance(diff, Diff) else _memory_page(diff, limits))
+
+
+def _memory_page(diff: MemoryDiff, limits: Limits) -> Page:
+    rows = memory_words.figure_rows(diff.memory)
+    top = {
+        "headline": memory_words.headline(diff.memory),
+        "tiles": [Tile(name, f"{was} → {now}", "", change) for name, was, now, change in rows],
+        "findings": _finding_cards(diff),
+    }
+    subject = " → ".join(Path(side.path).name for side in (diff.memory.before, diff.memory.after))
+    return Page(
+        "memory_diff.html", "Comparison", subject, top, _memory_section(diff, limits) + _caveats(diff, diff.notes)
+    )
+
+
+def _memory_section(diff: AnyDiff, limits: Limits) -> list[Section]:
+    if diff.memory is None:
+        return []
+    title, causes = memory_words.causes_title(diff.memory), [vars(cause) for cause in diff.memory.causes]
+    lead = "On each side's fullest device. Each kind is another view of the same memory."
+    return section(
+        "memory", "Memory", table("memory-causes", title, causes, _MEMORY_CAUSES, most=limits.rows, lead=lead)
+    )
+
+
+def _caveats(diff: AnyDiff, notes: list[str]) -> list[Section]:
+    rows = [("", note) for note in notes]
+    return section("limits", "Caveats", warning_panel(diff.warnings), note_panel("notes", "Notes", rows))
+
+
+def _finding_cards(diff: AnyDiff) -> list[dict[str, Any]]:
+    return [
+        card(finding, several_ranks=side.world_size > 1) | {"badge": badge}
+        for badge, side, other in (("New", diff.after, diff.before), ("Gone", diff.before, diff.after))
+        for finding in side.findings
+        if all(each.kind != finding.kind for each in other.findings)
+    ]
 
 
 def _page(diff: Diff, limits: Limits) -> Page:
@@ -45,12 +88,8 @@ def _page(diff: Diff, limits: Limits) -> Page:
         *section(
             "steps", "Steps", _phases(sides), _series(sides), table("runs", "Runs", runs, columns, most=limits.rows)
         ),
-        *section(
-            "limits",
-            "Caveats",
-            warning_panel(diff.warnings),
-            note_panel("notes", "Notes", [("", note) for note in diff.notes[len(machine) :]]),
-        ),
+        *_memory_section(diff, limits),
+        *_caveats(diff, diff.notes[len(machine) :]),
     ]
     low, high = diff.interval
     reach = 1.15 * max(abs(low), abs(high), 0.05)
@@ -71,12 +110,7 @@ def _page(diff: Diff, limits: Limits) -> Page:
             if change
         ],
         "compared": " against ".join(words.figure_rows(diff, "ms")[-1][1:3]),
-        "findings": [
-            card(finding, several_ranks=side.world_size > 1) | {"badge": badge}
-            for badge, side, other in (("New", diff.after, diff.before), ("Gone", diff.before, diff.after))
-            for finding in side.findings
-            if all(each.kind != finding.kind for each in other.findings)
-        ],
+        "findings": _finding_cards(diff),
         "caveats": len(diff.warnings),
     }
     return Page("diff.html", "Comparison", " → ".join(map(_name, sides.values())), top, sections)
