@@ -1,6 +1,6 @@
 """What the monitor adds to a step, and that its memory and files stay bounded.
 
-Usage: monitor_cost.py [cpu|cuda] [STEPS]
+Usage: monitor_cost.py [cpu|cuda] [STEPS] [ROUNDS]
 """
 
 import gc
@@ -63,9 +63,9 @@ def marked():
             pass
 
 
-def empty_steps(device):
+def empty_steps(device, rounds):
     for name, work in (("no marks", tuple), ("four marks", marked)):
-        pairs = interleaved(work, 20_000, 7, False)
+        pairs = interleaved(work, 20_000, rounds, False)
         wall, cpu = ([(on[clock] - off[clock]) * 1e6 for on, off in pairs] for clock in (0, 1))
         print(f"empty step on {device}, {name}: {with_interval(wall, ' µs')}; the limit is 60 µs")
         print(f"  in CPU time, with the monitor's threads: {with_interval(cpu, ' µs')}")
@@ -101,7 +101,7 @@ def training_step(torch, device):
     return work
 
 
-def real_steps(torch, device, rounds=500):
+def real_steps(torch, device, rounds):
     # A block is longer than the period of the monitor's writes, so that it pays for them.
     # On shared cores, 100 pairs leave an interval several times as wide as the limit.
     pairs = interleaved(training_step(torch, device), 40, rounds, None)
@@ -132,14 +132,14 @@ def long_run(steps):
     print(f"  on disk: {disk:.1f} MB, {sum(row.steps for row in rows):,} steps in {len(rows):,} rows")
 
 
-def main(device="cpu", steps="1000000"):
+def main(device="cpu", steps="1000000", rounds="500"):
     long_run(int(steps))
     import torch
 
     torch.set_num_threads(1)
     held = torch.optim.SGD([torch.ones(1, device=device)])  # from here on the monitor reads torch and the device too
-    empty_steps(held.param_groups[0]["params"][0].device.type)
-    real_steps(torch, device)
+    empty_steps(held.param_groups[0]["params"][0].device.type, min(7, 1 + int(rounds) // 4))
+    real_steps(torch, device, int(rounds))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """The adapters on a real device: `pytest -m gpu`."""
 
-import os
-import shutil
-
 import pytest
 import torch
 from support import manifests
@@ -33,9 +30,7 @@ def test_xformers_default_schedule(tmp_path):
         for _ in range(9):
             multiply()
             xformers.step()
-    if out := os.environ.get("OUT"):
-        (tmp_path / "summary.txt").write_text(f"{start.elapsed_time(end)} ms unprofiled\n{profiler.format_summary()}")
-        shutil.copytree(tmp_path, f"{out}/xformers")
+    print(f"{start.elapsed_time(end)} ms unprofiled\n{profiler.format_summary()}")
 
     lines = dict(profiler.summary)
     assert float(lines["Step time (ms)"]) == pytest.approx(start.elapsed_time(end), rel=0.35)

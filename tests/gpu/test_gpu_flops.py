@@ -1,9 +1,5 @@
 """FLOPs on a real device: `pytest -m gpu`."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 from support.flops import convolutional, transformer
@@ -22,11 +18,7 @@ def report(folder, work):
             work()
             torch.cuda.synchronize()
             profiler.step()
-    result = stepscope.load(folder).report()
-    if out := os.environ.get("OUT"):
-        kept = shutil.copytree(folder, Path(out, "flops", f"{folder.parent.name}-{folder.name}"))
-        (kept / "report.txt").write_text(result.to_text())
-    return result
+    return stepscope.load(folder).report()
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -62,6 +54,8 @@ def test_each_form_of_attention(tmp_path, backend):
 
 
 def test_eight_bit_products(tmp_path):
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("e4m3 products need an NVIDIA device of compute capability 8.9")
     whole, one = torch.ones(4096, 4096, device="cuda", dtype=torch.int8), torch.ones((), device="cuda")
     eighth = whole.to(torch.float8_e4m3fn)
 
@@ -100,4 +94,8 @@ def test_the_fix_returns_what_the_finding_says(tmp_path, monkeypatch, cause):
     (finding,) = before.findings
     assert (finding.kind, after.findings) == ("inefficient_op", [])
     assert finding.cost_ms == pytest.approx(before.step_time.mean_ms - after.step_time.mean_ms, rel=0.3)
-    assert list(after.flops.by_dtype) == ["tf32" if cause == "fp32" else "bf16"] and 0.3 < after.flops.mfu < 1
+    assert list(after.flops.by_dtype) == ["tf32" if cause == "fp32" else "bf16"]
+    if {"unknown_device", "unknown_peak"}.isdisjoint(notice.kind for notice in after.warnings):
+        assert 0.3 < after.flops.mfu < 1
+    else:
+        assert after.flops.mfu is None

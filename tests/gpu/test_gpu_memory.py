@@ -1,9 +1,7 @@
 """Memory on a real device: `pytest -m gpu`."""
 
 import json
-import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +18,7 @@ LEAKS = ("leak", "leak_snapshot")
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    folder = Path(os.environ.get("OUT") or tmp_path_factory.mktemp("runs"), "memory")
+    folder = tmp_path_factory.mktemp("runs") / "memory"
     result = execute(sys.executable, JOBS / "memory.py", folder, *HEALTHY, *LEAKS)
     assert result.returncode == 0, result.stderr
     return {case: (*memory_of(folder / case), real) for case, real in json.loads(result.stdout).items()}

@@ -1,4 +1,4 @@
-"""Records sample traces and snapshots on a CUDA device: `python record_gpu.py FOLDER CASE`."""
+"""Records one sample trace or snapshot: `samples.py NAME cpu|cuda FOLDER`."""
 
 import contextlib
 import sys
@@ -8,62 +8,33 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 import stepscope
 from stepscope import MemoryBackend, Profiler, TorchBackend
 
-BATCH, LENGTH, WIDTH, HEADS, LAYERS, WORDS = 16, 1024, 2048, 16, 2, 8192
+from .training import Training
+
 MIB = 1 << 20
+DEVICE = sys.argv[2]
+SHRUNK = 1 if DEVICE == "cuda" else 16
+"""A rehearsal divides the large dimensions by this."""
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.norm1(x)).view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm2(x))
-
-
-class Transformer(nn.Module):
-    def __init__(self, recompute):
-        super().__init__()
-        self.recompute = recompute
-        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
-        self.layers = nn.ModuleList(Block() for _ in range(LAYERS))
-
-    def forward(self, tokens):
-        x = self.embed(tokens)
-        for layer in self.layers:
-            x = checkpoint(layer, x, use_reentrant=False) if self.recompute else layer(x)
-        return self.head(x)
-
-
-def train(folder, *, steps="4:6", backend=None, bf16=True, recompute=False, mode=None, leak=0):
-    model = Transformer(recompute).cuda()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    run = torch.compile(model, mode=mode) if mode else model
-    tokens, kept = torch.randint(WORDS, (BATCH, LENGTH), device="cuda"), []
-    with Profiler(folder, steps, backend=backend or TorchBackend(), model=model) as profiler:
+def train(folder, *, steps="4:6", backend=None, recompute=False, mode=None, leak=0):
+    job, kept = Training(DEVICE, recompute=recompute), []
+    if mode:
+        job.forward = torch.compile(job.model, **({"mode": mode} if DEVICE == "cuda" else {"backend": "aot_eager"}))
+    with Profiler(folder, steps, backend=backend or TorchBackend(), model=job.model) as profiler:
         for _ in range(int(steps.split(":")[1])):
-            with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
-                loss = F.cross_entropy(run(tokens).flatten(0, 1), tokens.flatten())
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            job.step().item()
             if leak:
-                kept.append(torch.empty(leak, dtype=torch.uint8, device="cuda"))
-            loss.item()
+                kept.append(torch.empty(leak, dtype=torch.uint8, device=DEVICE))
             profiler.step()
 
 
 def tensor(*shape, dtype=torch.bfloat16, grad=False):
-    return torch.randn(*shape, device="cuda").to(dtype).requires_grad_(grad)
+    shape = [length // SHRUNK if length > 256 else length for length in shape]
+    return torch.randn(*shape, device=DEVICE).to(dtype).requires_grad_(grad)
 
 
 def both_ways(function, *inputs, **options):
@@ -98,13 +69,13 @@ def operator_cases():
     yield "bmm", plain, lambda: a @ b
     small = tensor(4096, 4096, dtype=torch.int8)
     yield "int8", plain, lambda: torch._int_mm(small, small.t())
-    eight, one = tensor(4096, 4096, dtype=f8), torch.ones((), device="cuda")
+    eight, one = tensor(4096, 4096, dtype=f8), torch.ones((), device=DEVICE)
     yield "fp8", plain, lambda: torch._scaled_mm(eight, eight.t(), one, one, out_dtype=torch.bfloat16)
     rows, experts = tensor(2048, 512), tensor(4, 1024, 512).transpose(1, 2)
-    ends = torch.tensor([512, 1024, 1536, 2048], dtype=torch.int32, device="cuda")
+    ends = torch.tensor([512, 1024, 1536, 2048], dtype=torch.int32, device=DEVICE) // SHRUNK
     yield "grouped", plain, lambda: torch._grouped_mm(rows, experts, ends)
     for label, allowed in (("fp32", False), ("tf32", True)):
-        call = convolution(F.conv2d, (32, 128, 56, 56), (128, 128, 3, 3), f32, padding=1)
+        call = convolution(F.conv2d, (32 // SHRUNK, 128, 56, 56), (128, 128, 3, 3), f32, padding=1)
         yield f"conv2d {label}", lambda allowed=allowed: tf32(allowed), call
     yield "conv1d", plain, convolution(F.conv1d, (8, 64, 512), (128, 64, 5), stride=2)
     yield "conv2d grouped", plain, convolution(F.conv2d, (8, 64, 32, 32), (128, 16, 3, 3), groups=4, padding=1)
@@ -117,20 +88,30 @@ def operator_cases():
                 inputs = [tensor(4, count, 1024, 64, grad=True) for count in (16, heads, heads)]
                 call = both_ways(F.scaled_dot_product_attention, *inputs, is_causal=causal, enable_gqa=heads != 16)
                 yield f"{kind.lower()} {label}", lambda kind=kind: sdpa_kernel(getattr(SDPBackend, kind)), call
-    wide, lstm, series = tensor(16384, 4096, grad=True), nn.LSTM(256, 256).cuda(), tensor(4, 32, 256, dtype=f32)
-    yield "layer norm", plain, both_ways(F.layer_norm, wide, (4096,))
+    wide, lstm, series = tensor(16384, 4096, grad=True), nn.LSTM(256, 256).to(DEVICE), tensor(4, 32, 256, dtype=f32)
+    yield "layer norm", plain, both_ways(F.layer_norm, wide, wide.shape[1:])
     yield "add", plain, lambda: wide.detach() + wide.detach()
     yield "lstm", plain, both_ways(lambda: lstm(series)[0])
 
 
+def is_supported(label, context, call):
+    try:
+        with context():
+            call()
+    except RuntimeError as error:
+        print(f"left out {label}: {str(error).splitlines()[0]}")
+        return False
+    return True
+
+
 def operators(folder):
-    cases = list(operator_cases())
+    cases = [case for case in operator_cases() if is_supported(*case)]
     with Profiler(folder, "2:3") as profiler:
         for _ in range(3):
             for label, context, call in cases:
                 with context(), stepscope.mark(label):
                     call()
-            torch.cuda.synchronize()
+            getattr(torch, DEVICE).synchronize()
             profiler.step()
 
 
@@ -167,9 +148,6 @@ def out_of_memory(folder, *, fragmented):
 CASES = {
     "operators": operators,
     "templates": templates,
-    "bf16": train,
-    "fp32": lambda folder: train(folder, bf16=False),
-    "recompute": lambda folder: train(folder, recompute=True),
     "compiled": lambda folder: train(folder, mode="default"),
     "compiled-recompute": lambda folder: train(folder, mode="default", recompute=True),
     "graphs": lambda folder: train(folder, mode="reduce-overhead"),
@@ -182,4 +160,4 @@ CASES = {
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    CASES[sys.argv[2]](Path(sys.argv[1]))
+    CASES[sys.argv[1]](Path(sys.argv[3]))
