@@ -6,11 +6,20 @@ import itertools
 from pathlib import Path
 
 from stepscope._errors import InputError
+from stepscope.readers.ascend.sorts import why_no_table
 from stepscope.readers.pickles import MAGICS
 from stepscope.readers.stream import TextStream
 
 _TRACE_KEYS = (b'"schemaVersion"', b'"deviceProperties"', b'"distributedInfo"')
-_TRACE_ENDINGS = (".nsys-rep", ".paddle_trace.pb", "trace_view.json", "snapshot.pickle", "memory.pickle")
+_TRACE_ENDINGS = (
+    ".nsys-rep",
+    ".paddle_trace.pb",
+    "trace_view.json",
+    "kernel_details.csv",
+    "snapshot.pickle",
+    "memory.pickle",
+)
+_WORKBOOKS = (".xlsx", ".xlsm", ".ods")
 _SQLITE = b"SQLite format 3\0"
 
 _KNOWN = (
@@ -31,7 +40,9 @@ def why_not_read(path: Path) -> str:
         return "the file is empty"
     if start[257:262] == b"ustar":
         return "it is a tar archive; unpack it first"
-    unknown = "it is not a trace in a format that stepscope reads"
+    if start.startswith(b"PK") and path.suffix.lower() in _WORKBOOKS:
+        return "it is a spreadsheet's workbook; save its table as CSV"
+    unknown = why_no_table(start) or "it is not a trace in a format that stepscope reads"
     return next((cause for magic, cause in _KNOWN if start.startswith(magic)), unknown)
 
 

@@ -92,7 +92,19 @@ class Manifest:
 
 
 def stored_path(process_folder: Path, entry: str) -> Path:
-    """Where one of a record's `files` lies. No entry leads out of the run folder."""
+    """Where one of a record's `files` lies, also if it has been unzipped or zipped since."""
+    listed = _listed_path(process_folder, entry)
+    forms = (listed, Path(other_form(str(listed))))
+    return next((path for path in forms if os.path.lexists(path)), listed)
+
+
+def other_form(name: str) -> str:
+    """What gunzip or gzip renames a file to."""
+    return name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
+
+
+def _listed_path(process_folder: Path, entry: str) -> Path:
+    """No entry leads out of the run folder."""
     parts = Path(entry).parts
     if len(parts) < 2 or parts[0] != ".." or ".." in parts[1:]:
         return process_folder / Path(entry).name

@@ -14,7 +14,15 @@ from stepscope.readers.base import Reader
 from stepscope.readers.flight_recorder import is_dump
 from stepscope.readers.unknown import meant_as_trace, why_not_read
 from stepscope.runfolder.attempts import Process, group_attempts, main_attempt
-from stepscope.runfolder.manifest import MANIFEST_NAME, SAVED, CaptureRecord, Manifest, read_manifest, stored_path
+from stepscope.runfolder.manifest import (
+    MANIFEST_NAME,
+    SAVED,
+    CaptureRecord,
+    Manifest,
+    other_form,
+    read_manifest,
+    stored_path,
+)
 from stepscope.runfolder.writing import NSYS_PREFIX, PARTIAL_SUFFIX, TENSORBOARD_FOLDER
 from stepscope.trace.notices import Notice, counted
 
@@ -127,7 +135,9 @@ def search(root: Path, found: Found) -> dict[Path, list[Process]]:
 
 
 def _files_of(process: Process) -> list[Path]:
-    return [stored_path(process.folder, name) for record in process.manifest.captures for name in record.files]
+    """In both forms, as one that is unzipped beside its archive is no other trace."""
+    paths = [stored_path(process.folder, name) for record in process.manifest.captures for name in record.files]
+    return paths + [Path(other_form(str(path))) for path in paths]
 
 
 def take_attempt(path: Path, attempts: list[list[Process]], wanted: int | None, found: Found) -> None:
@@ -227,4 +237,4 @@ def _manifest_beside(path: Path) -> Manifest | None:
     except InputError:
         return None
     names = {name for capture in manifest.captures for name in capture.files} if manifest else set()
-    return manifest if path.name in names | {MANIFEST_NAME} else None
+    return manifest if path.name in {*names, *map(other_form, names), MANIFEST_NAME} else None

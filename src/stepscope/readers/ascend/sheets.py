@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from pathlib import Path
 
+from stepscope.readers.ascend.headings import heading_key
 from stepscope.readers.ascend.probes import SAME_START_NS
 from stepscope.readers.ascend.records import Records
-from stepscope.readers.ascend.sorts import csv_header
+from stepscope.readers.ascend.sorts import find_headings
 from stepscope.readers.stream import TextStream
 from stepscope.trace.notices import Notice, counted
 from stepscope.trace.sql import fetch_row, literal, literals, source
@@ -28,19 +30,24 @@ class _Sheet:
     def __init__(self, path: Path, records: Records) -> None:
         folder = Path(tempfile.mkdtemp(dir=records.scratch))
         plain, rows, stream = folder / "plain.csv", folder / "rows.parquet", TextStream(path)
-        with plain.open("w+b") as file:
-            file.writelines(block.replace(b"\r", b"\n") for block in stream.blocks())  # blank lines are skipped
-            file.seek(0)
-            delimiter, self.headings = csv_header(file.readline())
-        self._decimal_commas = delimiter != ","
-        columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(self.headings)))
+        blocks = stream.blocks()
+        _, self.headings, _ = find_headings(start := next(blocks))
+        with plain.open("wb") as file:
+            for block in itertools.chain([start[self.headings.offset :]], blocks):
+                file.write(block.replace(b"\r", b"\n"))  # blank lines are skipped
+        delimiter, cells = self.headings.delimiter, [f"c{number}" for number in range(len(self.headings.names))]
+        self._connection, self._decimal_commas = records.connection, delimiter != ","
+        columns = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
         records.connection.execute(
             f"""COPY (SELECT row_number() OVER () AS id, * FROM read_csv(
                 {source([plain])}, header = true, auto_detect = false, compression = 'none', quote = '"', escape = '"',
                 delim = {literal(delimiter)}, columns = {{{columns}}}, max_line_size = {_MAX_ROW_BYTES},
-                parallel = false, store_rejects = true)) TO {literal(rows)} (FORMAT parquet)"""
+                parallel = false, store_rejects = true)
+                WHERE coalesce({", ".join(cells)}) IS NOT NULL) TO {literal(rows)} (FORMAT parquet)"""
         )
-        (lost,) = fetch_row(records.connection, "SELECT count(DISTINCT line) FROM reject_errors")
+        (lost,) = fetch_row(
+            records.connection, "SELECT count(DISTINCT line) FROM reject_errors WHERE regexp_matches(csv_line, '\\w')"
+        )
         records.connection.execute("DROP TABLE reject_errors; DROP TABLE reject_scans")
         plain.unlink()
         self.rows = f"read_parquet({source([rows])})"
@@ -48,11 +55,18 @@ class _Sheet:
         self.faults += [stream.damage] if stream.damage else []
 
     def text(self, *headings: str) -> str:
-        found = [self.headings.index(heading) for heading in headings if heading in self.headings]
-        return f"nullif(nullif(trim(c{found[0]}, ' ' || chr(9)), 'N/A'), '')" if found else "NULL::VARCHAR"
+        place = self.headings.place_of(*headings)
+        return "NULL::VARCHAR" if place is None else f"nullif(nullif(trim(c{place}, ' ' || chr(9)), 'N/A'), '')"
 
     def number(self, *headings: str) -> str:
-        return f"try_cast({self._digits(*headings)} AS DOUBLE)"
+        text = self.text(*headings)
+        mark = self._decimal_mark(text)
+        # Without a mark to go by, one point or comma alone may be either.
+        groups = {".": r"([,\pZ]\d{3})+(\.\d+)?", ",": r"([.\pZ]\d{3})+(,\d+)?", None: r"(\D\d{3}){2,}|\pZ\d{3}"}[mark]
+        ungrouped = f"replace(regexp_replace({text}, '[^0-9{mark or ''}]', '', 'g'), ',', '.')"
+        plain = f"replace({text}, ',', '.')" if mark == "," else self._digits(*headings)
+        return rf"""try_cast(CASE WHEN regexp_full_match({text}, '\d{{1,3}}({groups})') THEN {ungrouped}
+            ELSE {plain} END AS DOUBLE)"""
 
     def whole(self, *headings: str, times: int = 1) -> str:
         return f"try_cast({self.number(*headings)} * {times} AS BIGINT)"
@@ -60,10 +74,10 @@ class _Sheet:
     def time_ns(self, heading: str) -> str:
         """NULL for a time such as 1.73641E+15, of which a spreadsheet has left nothing useful."""
         text = self._digits(heading)
-        return rf"""CASE WHEN regexp_matches({text}, '^\d{{1,16}}(\.\d*)?$') AND {self.number(heading)} < 4e15
+        number = f"try_cast({text} AS DOUBLE)"
+        return rf"""CASE WHEN regexp_matches({text}, '^\d{{1,16}}(\.\d*)?$') AND {number} < 4e15
             THEN split_part({text}, '.', 1)::BIGINT * 1000 + rpad(split_part({text}, '.', 2), 3, '0')::BIGINT
-            WHEN length({text}) > 19 AND {self.number(heading)} BETWEEN 0 AND 4e15
-            THEN {self.whole(heading, times=1000)} END"""
+            WHEN length({text}) > 19 AND {number} BETWEEN 0 AND 4e15 THEN try_cast({number} * 1000 AS BIGINT) END"""
 
     def device(self) -> str:
         return rf"nullif(regexp_extract({self.text('Device Type')}, '\d+'), '')"
@@ -73,6 +87,16 @@ class _Sheet:
 
     def _digits(self, *headings: str) -> str:
         return f"replace({self.text(*headings)}, ',', '.')" if self._decimal_commas else self.text(*headings)
+
+    def _decimal_mark(self, text: str) -> str | None:
+        """A column's, where its first rows show one that cannot be a separator of thousands."""
+        shown = (
+            rf"bool_or(regexp_matches({text}, '^(0|\d{{4,}}|\d.*\D\d{{3}}){mark}\d+$|{mark}(\d\d?|\d{{4,}})$')"
+            rf" AND NOT regexp_matches({text}, '{mark}.*{mark}'))"
+            for mark in ("[.]", ",")
+        )
+        point, comma = fetch_row(self._connection, f"SELECT {', '.join(shown)} FROM (FROM {self.rows} LIMIT 2048)")
+        return None if point == comma else "." if point else ","
 
 
 def read_kernels(path: Path, records: Records) -> list[Notice]:
@@ -165,15 +189,27 @@ def _kernel_sheet(path: Path, records: Records) -> _Sheet:
             {sheet.text("Input Data Types")} AS types
         FROM {sheet.rows}""",
     )
+    start = sheet.text("Start Time(us)")
+    count, example = fetch_row(
+        records.connection,
+        rf"""SELECT count(*), min({start}) FROM {sheet.rows}
+        WHERE {sheet.time_ns("Start Time(us)")} IS NULL AND regexp_matches({start}, '^\d.*([eE]\+?\d+|\D\d{{3}})$')""",
+    )
+    if count:
+        sheet.faults.append(
+            f"a spreadsheet has rounded {counted(count, 'start time')}, as in {example[:40]}; pass the file that "
+            "torch_npu wrote, or import that column as text"
+        )
     return sheet
 
 
 def _metrics(sheet: _Sheet, events: str) -> str:
     """`events` gives the `event_id` of each row's `id`."""
+    others = set(map(heading_key, _NOT_METRICS))
     names = [
         name
-        for name in dict.fromkeys(sheet.headings)
-        if name not in _NOT_METRICS and not name.startswith(("Input ", "Output ", "Unnamed: "))
+        for key, name in {heading_key(name): name for name in sheet.headings.names}.items()
+        if key not in others and not key.startswith(("input", "output", "unnamed:"))
     ]
     return f"""FROM (SELECT event_id, unnest({literals(names)}::VARCHAR[]) AS name,
             unnest([{", ".join(map(sheet.number, names))}]::DOUBLE[]) AS value

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 import enum
 import functools
 import re
 from pathlib import Path
 
 from stepscope.readers import chrome_json, sqlite
+from stepscope.readers.ascend.headings import Headings, candidates
 from stepscope.readers.stream import TextStream, file_version, first_bytes
 
 _LOOK_BYTES = 16 << 20
@@ -34,9 +34,9 @@ class Sort(enum.Enum):
 
 
 _COLUMNS = {
-    Sort.KERNELS: {"Name", "Accelerator Core", "Start Time(us)", "Duration(us)"},
-    Sort.ALLOCATIONS: {"Size(KB)", "Allocation Time(us)", "Release Time(us)"},
-    Sort.MEMORY: {"Component", "Timestamp(us)", "Total Allocated(MB)", "Total Reserved(MB)"},
+    Sort.KERNELS: ("Name", "Accelerator Core", "Start Time(us)", "Duration(us)"),
+    Sort.ALLOCATIONS: ("Size(KB)", "Allocation Time(us)", "Release Time(us)"),
+    Sort.MEMORY: ("Component", "Timestamp(us)", "Total Allocated(MB)", "Total Reserved(MB)"),
 }
 
 
@@ -45,11 +45,19 @@ def sort_of(path: Path) -> Sort | None:
     return _sort_of(path, *file_version(path))
 
 
-def csv_header(start: bytes) -> tuple[str, list[str]]:
-    """The delimiter and the column names of a CSV file that begins so."""
-    line = re.split(rb"[\r\n]", start[:_MAX_LINE_BYTES], maxsplit=1)[0].decode(errors="replace").replace("\0", "")
-    delimiter = max(",;\t", key=line.count)
-    return delimiter, [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
+def find_headings(start: bytes) -> tuple[Sort, Headings, list[str]]:
+    """The table that a file which begins so is most like, its headings, and the columns that it lacks."""
+    lines = list(candidates(start)) or [Headings([], ",", 0)]
+    found = ((sort, line, line.lacking(needed)) for line in lines for sort, needed in _COLUMNS.items())
+    return min(found, key=lambda each: len(each[2]) / len(_COLUMNS[each[0]]))
+
+
+def why_no_table(start: bytes) -> str | None:
+    """For a file that has half the columns of one, or more."""
+    sort, _, lacking = find_headings(start)
+    if not 0 < 2 * len(lacking) <= len(_COLUMNS[sort]):
+        return None
+    return f"it is like Ascend's {sort.value}, but has no column {' or '.join(map(repr, lacking))}"
 
 
 @functools.lru_cache(maxsize=256)  # each file is asked about again for each of its neighbours
@@ -62,8 +70,8 @@ def _sort_of(path: Path, *version: int) -> Sort | None:
     start = next(TextStream(path).blocks(), b"")[:_MAX_LINE_BYTES]
     if start.lstrip().startswith(b"{"):
         return Sort.INFO if b'"common_config"' in start and b'"experimental_config"' in start else None
-    names = set(csv_header(start)[1])
-    return next((sort for sort, needed in _COLUMNS.items() if needed <= names), None)
+    sort, _, lacking = find_headings(start)
+    return None if lacking else sort
 
 
 def _is_timeline(path: Path, sample: chrome_json.Sample) -> bool:

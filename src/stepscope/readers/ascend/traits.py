@@ -15,7 +15,7 @@ from typing import Any
 
 from stepscope._errors import InputError
 from stepscope.readers.ascend.probes import PROBES, Probe, nanoseconds, windows
-from stepscope.readers.ascend.sorts import Sort, csv_header
+from stepscope.readers.ascend.sorts import Sort, find_headings
 from stepscope.readers.ascend.timeline import DEVICE_MASK, PID_SHIFT
 from stepscope.readers.base import whole_or_none
 from stepscope.readers.sqlite import open_database
@@ -122,15 +122,20 @@ def _add_database(traits: Traits, path: Path) -> None:
 
 def _add_sheet(traits: Traits, path: Path, sort: Sort) -> None:
     start = _start(path)
-    delimiter, headings = csv_header(start)
-    lines = io.StringIO(start.decode(errors="replace"), newline=None)
-    for row in itertools.islice(csv.DictReader(lines, headings, delimiter=delimiter, restval=""), 1, _ROWS):
-        traits.devices |= _known(row.get("Device_id") or row.get("Device Type", "").partition("NPU:")[2])
-        start_ns = nanoseconds(next((row[name] for name in _TIME_HEADINGS if name in row), None))
+    _, headings, _ = find_headings(start)
+    places = [headings.place_of(name) for name in ("Device_id", "Device Type", "Name", "Duration(us)")]
+    places.append(headings.place_of(*_TIME_HEADINGS))
+    lines = io.StringIO(start[headings.offset :].decode(errors="replace"), newline=None)
+    for row in itertools.islice(csv.reader(lines, delimiter=headings.delimiter, skipinitialspace=True), 1, _ROWS):
+        device, device_type, name, duration, time = (
+            row[at] if at is not None and at < len(row) else "" for at in places
+        )
+        traits.devices |= _known(device or device_type.partition("NPU:")[2])
+        start_ns = nanoseconds(time)
         if sort is not Sort.KERNELS:
             traits.add(sort.value, start_ns, None)
-        elif not row.get("Name", "").startswith("hcom"):  # those can coincide between ranks
-            traits.add("kernels", start_ns, nanoseconds(row.get("Duration(us)")))
+        elif not name.startswith("hcom"):  # those can coincide between ranks
+            traits.add("kernels", start_ns, nanoseconds(duration))
 
 
 def _add_info(traits: Traits, path: Path) -> None:
