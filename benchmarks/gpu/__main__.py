@@ -39,9 +39,10 @@ def main():
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
             "PYTHONUNBUFFERED": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # or each of some hundred processes may compile torch again
             "STEPSCOPE_CACHE_DIR": str(scratch / "cache"),
         }
-        environment |= {"CUDA_VISIBLE_DEVICES": ""} if given.rehearse else {}
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} if given.rehearse else {}
         runner = Runner(given.folder, scratch, environment, 60 * given.minutes)
         if any(runner.run(part, runner.left_s) != 0 for part in preparations(scratch, device, wheels)):
             return 2

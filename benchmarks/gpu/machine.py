@@ -1,4 +1,4 @@
-"""Says what the results come from, and fails at once if something is missing: `machine.py cpu|cuda`."""
+"""Says what the results come from, and fails at once if something is missing: `-m benchmarks.gpu.machine cpu|cuda`."""
 
 import importlib
 import os
@@ -34,8 +34,9 @@ def main(device):
 
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch sees no GPU. To try this command on the CPU, pass --rehearse.")
-    matrix = torch.ones(64, 64, device=device)
-    (matrix @ matrix).sum().item()  # the first part should not pay for loading the libraries from disk
+    from .training import TINY, Training
+
+    Training(device, TINY[device]).step().item()  # the first part should not pay for loading the libraries from disk
     print(", ".join(f"{key} {value}" for key, value in describe(device).items()))
     subprocess.run([sys.executable, "-c", "import stepscope.report.report, stepscope.cli.main"], check=True)
 

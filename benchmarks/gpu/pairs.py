@@ -1,4 +1,6 @@
-"""Records a job before and after one fix, and measures what the fix saves: `pairs.py NAME cpu|cuda FOLDER`.
+"""Records a job before and after one fix, and measures what the fix saves.
+
+Usage: python -m benchmarks.gpu.pairs NAME cpu|cuda FOLDER
 
 The saving is timed first, in turns, while no profiler has been in the process. FOLDER gets the run folders `before`
 and `after`, and `about.json`. Each case takes the device and whether it is fixed, and gives its `Training` and a step.

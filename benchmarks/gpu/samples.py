@@ -1,4 +1,4 @@
-"""Records one sample trace or snapshot: `samples.py NAME cpu|cuda FOLDER`."""
+"""Records one sample trace or snapshot: `python -m benchmarks.gpu.samples NAME cpu|cuda FOLDER`."""
 
 import contextlib
 import sys
