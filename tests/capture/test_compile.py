@@ -1,8 +1,10 @@
 """Marks and windows leave torch.compile's work as it would have been."""
 
+import sys
+
 import pytest
 import torch
-from support import captures, loop, manifests, operators_of
+from support import captures, execute, loop, manifests, operators_of
 
 import stepscope
 from stepscope import Profiler
@@ -89,3 +91,26 @@ def test_marked_functions_do_not_share_one_limit_on_recompiles(compile_):
     for number in range(10):
         function = stepscope.mark("same")(eval(f"lambda x: x + {number}"))
         assert compile_(function, fullgraph=True)(torch.zeros(1)) == number
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_stored_mark_leaves_a_function_compiled(tmp_path, compile_, breaks):
+    timed = stepscope.mark("stored")
+
+    def function(x):
+        with timed:
+            x = x.sin()
+            if breaks:
+                torch._dynamo.graph_break()
+            return x.cos()
+
+    compiled, results = compile_(function, fullgraph=not breaks), []
+    loop(Profiler(tmp_path, "1:3"), 4, actions=dict.fromkeys(range(4), lambda: results.append(compiled(torch.ones(1)))))
+    assert len(compile_.graphs) == 1 + breaks and results == [torch.ones(1).sin().cos()] * 4
+
+
+@pytest.mark.heavy
+def test_so_does_one_that_was_made_before_torch_was_imported():
+    job = "import stepscope; timed = stepscope.mark('a'); import torch\ndef f(x):\n with timed: return x + 1\n"
+    job += "print(torch.compile(f, fullgraph=True, backend='eager')(torch.ones(())).item())"
+    assert execute(sys.executable, "-c", job).stdout == "2.0\n"

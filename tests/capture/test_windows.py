@@ -1,7 +1,6 @@
 """The state machine, with a backend that writes down what it is told."""
 
 import _signal
-import resource
 import signal
 import threading
 import time
@@ -9,10 +8,11 @@ import time
 import pytest
 import torch
 from support import Diary, captures, loop, manifests
+from support.worker_tasks import until
 
 import stepscope
 from stepscope import Profiler, Window
-from stepscope.capture.budget import Budget
+from stepscope.capture import active, threads
 from stepscope.runfolder.writing import ProcessFolder
 from stepscope.store.discovery import find_attempts
 
@@ -189,9 +189,7 @@ def test_a_window_closes_early_past_the_memory_budget(tmp_path, caplog):
     assert "closed its window early" in caplog.text
 
 
-def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(Budget, "_our_peak", 0)  # Another test's window may have set this process's high-water mark.
-
+def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path):
     def activations():
         held = bytearray(b"x") * 200_000_000
         time.sleep(0.15)
@@ -206,14 +204,16 @@ def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp
     assert captures(tmp_path) == [("complete", [1, 2])]
 
 
-def test_the_peak_of_an_earlier_stop_does_not_widen_the_budget(tmp_path):
-    class Hungry(Diary):
-        def stop(self, folder, stem):
-            assert bytearray(b"x") * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + 200_000_000)
-            return super().stop(folder, stem)
+def test_an_earlier_peak_does_not_widen_the_budget(tmp_path):
+    """Such as that of loading a checkpoint, or of stopping another window."""
+    assert bytearray(b"x") * 300_000_000
 
-    loop(Profiler(tmp_path, "0:1", backend=Hungry()), 1)
-    assert Budget(10**6)._peak < resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - 150_000_000
+    def grow():
+        held = bytearray(b"x") * 100_000_000
+        until(lambda: active.recording is None or not held)
+
+    loop(Profiler(tmp_path, "1:3", backend=Diary(), memory_budget="50MB"), 3, actions={1: grow})
+    assert captures(tmp_path) == [("cut_short", [])]
 
 
 def test_a_backend_that_cannot_mark_says_so_once(tmp_path, caplog):
@@ -237,9 +237,9 @@ def test_a_schedule_function_may_answer_with_a_number(tmp_path):
 
 
 def test_when_off_no_thread_or_handler_is_left_behind(tmp_path):
-    before = (set(threading.enumerate()), _signal.getsignal(signal.SIGTERM))
+    before = ({*threading.enumerate(), *threads.names}, _signal.getsignal(signal.SIGTERM))
     with Profiler(tmp_path, "0:2", enabled=False) as profiler:
         assert not profiler.start_capture()
-        assert set(threading.enumerate()) <= before[0]
+        assert {*threading.enumerate(), *threads.names} <= before[0]
     loop(Profiler(tmp_path, "0:2", backend=Diary()), 3)
     assert _signal.getsignal(signal.SIGTERM) is before[1] and signal.set_wakeup_fd(-1) == -1

@@ -1,4 +1,7 @@
-"""A loop is written as its events: f fetch, m model, b backward, capitals optimizers, ! stepscope.step()."""
+"""A loop is written as its events: f fetch, m model, b backward, capitals optimizers, ! stepscope.step().
+
+A digit is a call of optimizer A over that part of its parameters.
+"""
 
 import pytest
 
@@ -29,6 +32,10 @@ class Transcript:
         pytest.param("AB", "fmbAB|fmbAfmb?|?A|fmbA|BfmbA|", id="one steps now and then"),
         pytest.param("A", "fmfmfmbA|fmbA|", id="validation first"),
         pytest.param("A", "fmbA|fmfmfmbA|", id="validation between steps"),
+        pytest.param("A", "fmb1|2?3?fmb123|fmb123|", id="one call for each group"),
+        pytest.param("A", "12?fmb12|fmb12|", id="groups, after setting up their state"),
+        pytest.param("A", "fmb1|fmb2|fmb1|", id="another group in each step"),
+        pytest.param("A", "A|A|A|", id="gradients by hand"),
         pytest.param("", "fm|fm|fm", id="inference"),
         pytest.param("", "fmb|fmb|fmb", id="updates by hand"),
         pytest.param("", "fgm|fgm|f", id="two loaders zipped"),
@@ -46,11 +53,12 @@ def test_where_steps_end(optimizers, wanted):
         if event in "fg":
             finder.batch_wanted(ord(event))
             finder.batch_delivered(ord(event))
-        elif event.isupper():
-            finder.optimizer_starting(ord(event))
+        update = (ord("A"), int(event)) if event.isdigit() else (ord(event), 0) if event.isupper() else None
+        if update:
+            finder.optimizer_starting(*update)
         transcript.text += event
-        if event.isupper():
-            finder.optimizer_stepped(ord(event))
+        if update:
+            finder.optimizer_stepped(*update)
             finder.settle()
         elif event in "mb!":
             {"m": finder.model_called, "b": finder.backward_called, "!": finder.manual_step}[event]()

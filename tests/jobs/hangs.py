@@ -23,9 +23,10 @@ def read_shard():
 
 
 def hold_the_gil(seconds):
-    while gil_timer._holder is None:  # on a busy machine, the watchdog may still be starting
+    while not gil_timer._open:  # on a busy machine, the watchdog may still be starting
         time.sleep(0.01)
-    ctypes.PyDLL(None).sleep(seconds)  # holding
+    time.sleep(0.3)
+    assert ctypes.PyDLL(None).sleep(seconds) == 0  # holding
 
 
 def until_told():

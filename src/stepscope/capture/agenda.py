@@ -1,4 +1,4 @@
-"""The schedule of one run: with the windows that triggers add, and without those that were given up."""
+"""The schedule of one run: with the windows that triggers and retries add, and without those that were given up."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ WAKE_STEPS = 2
 """A window also slows this many steps after it: ranks wait there for the last one to finish stopping."""
 
 _MOST_TRIES = 1000
+_MOST_RECORDINGS = 4
 
 
 class Agenda:
-    """`plan`, `recorded_elsewhere`, `quiet_until` and `give_up` are the training thread's; the rest, the trigger's."""
+    """`overhear`, `add`, `collision` and `first_gap` are the trigger's thread's; the rest, the training thread's."""
 
     def __init__(self, schedule: Schedule, backend: Choice, warmup: int) -> None:
         self._schedule, self._backend, self.warmup = schedule, backend, warmup
@@ -27,6 +28,8 @@ class Agenda:
         """By request, those that have not begun or are under way."""
         self.overheard: list[range] = []
         """Steps that other ranks were asked to record."""
+        self._retry: tuple[WindowSchedule, int] | None = None
+        """A window that stands in for one that was spoiled, and which try that is."""
         self._slowed_until = -1
         self.has_news = False
         """Whether the last answer of `quiet_until` has been overtaken."""
@@ -34,6 +37,8 @@ class Agenda:
     def plan(self, step: int) -> Plan | None:
         """Asked once for each step that is not quiet, in order."""
         scheduled = self._scheduled(step)
+        if self._retry is not None and (scheduled is None or not scheduled.record):
+            scheduled = self._retried(step, *self._retry) or scheduled
         if not self.triggered:
             return scheduled
         warming = None
@@ -57,7 +62,7 @@ class Agenda:
         """No step after `step` and before this one is recorded, here or on another rank."""
         self.has_news = False
         idle = self._schedule.idle
-        if self.triggered or step not in idle or step <= self._slowed_until:
+        if self.triggered or self._retry or step not in idle or step <= self._slowed_until:
             return 0
         return 0 if any(step < span.stop for span in self.overheard) else idle.stop
 
@@ -69,8 +74,25 @@ class Agenda:
         """Let what remains of this plan's window pass."""
         if plan.request is not None:
             self.triggered.pop(plan.request, None)
+        elif plan.tries > 1:
+            self._retry = None if self._retry and self._retry[1] == plan.tries else self._retry
         elif plan.window == self._turn:
             self._given_up = True
+
+    def retry(self, plan: Plan) -> range | None:
+        """Add a window in place of this one, and return its steps.
+
+        They follow from the old window alone, so ranks that were interrupted at different steps still agree. The gap
+        grows with each try, so as not to meet work that comes at even intervals every time.
+        """
+        if plan.steps is None or plan.tries >= _MOST_RECORDINGS:
+            return None
+        start = self.first_gap(plan.steps.stop + self.warmup + plan.tries, len(plan.steps))
+        window = Window(start, start + len(plan.steps))
+        if self.collision(window) is not None:
+            return None
+        self._retry = WindowSchedule([window], plan.backend, self.warmup), plan.tries + 1
+        return range(start, start + len(plan.steps))
 
     def add(self, request: str, window: Window) -> None:
         self.triggered[request] = WindowSchedule([window], self._backend, self.warmup)
@@ -90,6 +112,12 @@ class Agenda:
                 return step
             step = int(span[1]) + self.warmup
         return start
+
+    def _retried(self, step: int, schedule: WindowSchedule, tries: int) -> Plan | None:
+        plan = schedule.plan(step)
+        if plan is None and step >= schedule.windows[0].start:
+            self._retry = None
+        return plan and replace(plan, window=("retry", plan.window), tries=tries)
 
     def _scheduled(self, step: int) -> Plan | None:
         plan, before = self._schedule.plan(step), self._previous

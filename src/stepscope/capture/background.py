@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable
 
 from stepscope.capture.faults import log
+from stepscope.capture.threads import signal_mask
 
 
 class Background:
-    """Has a thread only while there is work. The thread is no daemon, so the work ends before exit."""
+    """Has a thread only while there is work. It is no daemon, so the work ends before exit, and a join returns."""
 
     def __init__(self) -> None:
         self._tasks: deque[Callable[[], None]] = deque()
@@ -24,7 +25,8 @@ class Background:
                 return
             thread = threading.Thread(target=self._drain, name="stepscope-save", daemon=False)
             try:
-                thread.start()
+                with signal_mask():
+                    thread.start()
             except RuntimeError:  # the interpreter is exiting, or out of threads
                 self._drain()
             else:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import re
 import sys
 
 from stepscope._errors import UsageError
+from stepscope.capture.host_memory import free_share_bytes, resident_bytes
 
-DEFAULT_BUDGET = "1GB"
-"""About 2.5 million events of torch's, which needs some seven times as much while it stops."""
+DEFAULT_BUDGET = "4GB"
+"""About a million events of torch's."""
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -27,34 +27,44 @@ def parse_budget(value: object) -> int | None:
 
 
 class Budget:
-    """Measures the growth of the whole process, since no recorder says how much it holds."""
+    """Measures the growth of the whole process, since no recorder says how much it holds. Made as warm-up begins.
 
-    _jobs_peak = 0
-    _our_peak = 0
-    """The system's high-water mark after the last window. Stopping a recorder often sets it."""
+    Args:
+        limit: For the window's peak, which comes as the recorder stops.
+        stop_factor: That peak, as a multiple of the recording's size.
+    """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._floor, mapped = _resident()
-        if _peak() > 1.05 * Budget._our_peak:
-            Budget._jobs_peak = _peak() - mapped
-        self._peak = Budget._jobs_peak
+    def __init__(self, limit: int, stop_factor: float) -> None:
+        self._limit, self._stop_factor = limit, stop_factor
+        self._floor: int | None = None
+        self._swing = self._warm_peak = 0
+        """By how much the job's own memory rises and falls within a step, as with activations on a CPU."""
+        self._is_scarce = False
 
-    def close(self) -> None:
-        Budget._our_peak = _peak()
+    def start(self) -> None:
+        """Recording begins."""
+        self._floor = resident_bytes()
+        self._swing = max(self._warm_peak - self._floor, 0)
+        share = free_share_bytes() / 2
+        self._limit, self._is_scarce = int(min(self._limit, share)), share < self._limit
 
     def overrun(self, *, inside_step: bool) -> str | None:
         """Why the window must close, if it must."""
-        now, _ = _resident()
+        now = resident_bytes()
+        if self._floor is None:
+            self._warm_peak = max(self._warm_peak, now)
+            return None
         if not inside_step:
             self._floor = min(self._floor, now)
-        # Inside a step the job's own activations come and go, but they have reached their peak before.
-        growth = now - (max(self._peak, self._floor) if inside_step else self._floor)
-        if growth <= self._limit:
+        growth = now - self._floor - (self._swing if inside_step else 0)
+        if growth * self._stop_factor <= self._limit:
             return None
+        limit, grew = f"{self._limit / 1e6:,.0f} MB", f"the process grew by {growth / 1e6:,.0f} MB while recording"
+        if self._is_scarce:
+            return f"{grew}, and saving more could take over {limit}, half of this rank's share of free memory"
         return (
-            f"the process grew by {growth / 1e6:,.0f} MB while recording, past the memory budget of "
-            f"{self._limit / 1e6:,.0f} MB; record fewer steps, or raise memory_budget"
+            f"{grew}, and saving more would go past the memory budget of {limit}; "
+            "record fewer steps, or raise memory_budget"
         )
 
 
@@ -65,21 +75,3 @@ def return_freed_memory() -> None:
             import ctypes
 
             ctypes.CDLL(None).malloc_trim(0)
-
-
-def _resident() -> tuple[int, int]:
-    """The bytes that are the process's own, and those of the files that it has mapped."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            _, resident, shared = file.read(200).split()[:3]
-    except OSError:
-        return _peak(), 0
-    return (int(resident) - int(shared)) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
-
-
-def _peak() -> int:
-    try:
-        import resource
-    except ImportError:
-        return 0
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -9,7 +9,10 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from stepscope.capture.threads import stay_hidden
+
 log = logging.getLogger("stepscope")
+log.addFilter(lambda _: stay_hidden() or True)  # type: ignore[func-returns-value]
 
 
 def is_the_jobs(error: BaseException) -> bool:

@@ -23,9 +23,11 @@ from stepscope.capture.ranks import Identity
 from stepscope.capture.recording import Recording
 from stepscope.capture.roster import Roster
 from stepscope.capture.schedule import Plan
+from stepscope.capture.window_guard import Cut
 from stepscope.runfolder.manifest import CaptureRecord
 
 ON_DEMAND = "on demand"
+AGAIN = "; it is tried again from step "
 
 
 class WindowKeeper(Guarded):
@@ -40,8 +42,6 @@ class WindowKeeper(Guarded):
         self._chosen = True
         """If not, this rank records no window, and runs for its monitor alone."""
         self._stepper: int | None = None
-        self._close_wanted: tuple[str | None] | None = None
-        """The reason to close the window at the next step, since it could not be closed when asked."""
         self._plan: Plan | None = None
         self.monitor = None if options.monitor is None else Monitor(options.monitor, earlier)
 
@@ -78,12 +78,16 @@ class WindowKeeper(Guarded):
         if recording is not None and recording.live and recording.plan.open_ended and only in (None, recording):
             self._close_soon(None)
 
-    def interrupt(self, reason: str) -> None:
+    def interrupt(self, reason: str, *, retry: bool = False) -> None:
         if self._running and self._recording is not None and not self._on_wrong_thread():
             with self._lock:
                 if not self._busy:
                     with self._transition(), self._off_the_clock():
-                        self._close_early(reason)
+                        self._close_early(Cut(reason, retry))
+
+    def note(self, fault: str) -> None:
+        if self._recording is not None:
+            self._recording.record.faults.append(fault)
 
     def save(self, backend: Backend, label: str, write: Write) -> None:
         if self._running and self._open_output() and self._output is not None:
@@ -103,20 +107,28 @@ class WindowKeeper(Guarded):
         if self._recording is not None and self._recording.started:
             self._ledger.irregular_steps.add(self._step)
 
+    def lose_sight(self) -> None:
+        """The job has put its step into a graph. Until a replay is seen, nothing says when a step ends."""
+        self.doubt_step()
+        if self.monitor is not None:
+            self.monitor.unseen = self._step
+        if self._recording is not None and not self._recording.plan.open_ended:
+            self._recording.cut = Cut("the job captured its step in a graph", retry=True)
+
     def _open_window(self, plan: Plan) -> Recording:
         at_thread_exit(self._at_thread_exit)
-        recording = Recording(resolve(plan.backend), plan, self._step, self._ledger.warn, self.interrupt)
+        recording = Recording(resolve(plan.backend), plan, self._step, self._ledger.warn, self._close_if_cut)
         self._recording, self._plan = recording, plan
         self._ledger.records.append(recording.record)
         self._keep_trap()
-        recording.prepare(self._roster.attach)
+        recording.prepare(self._roster.attach, self.options.memory_budget)
         if not recording.over:
             self._flush()
         return recording
 
     def _record(self, recording: Recording) -> None:
         active.recording = recording
-        recording.start(self._step, self.options.memory_budget, self._modules)
+        recording.start(self._step, self._modules)
         if recording.over:
             self._close_window()
 
@@ -124,7 +136,7 @@ class WindowKeeper(Guarded):
         recording = self._recording
         if recording is not None:
             recording.close(self._output if self._open_output() else None, cut_reason)
-            self._recording = active.recording = self._close_wanted = None
+            self._recording = active.recording = None
             if not resumable:
                 self._agenda.give_up(recording.plan)
             if not self._chosen:
@@ -132,18 +144,33 @@ class WindowKeeper(Guarded):
             if not self._ledger.fold(recording.record):
                 self._flush()
 
-    def _close_early(self, reason: str | None) -> None:
+    def _close_early(self, cut: Cut) -> None:
         """Save what there is, and let the rest of the window pass unrecorded."""
+        if (recording := self._recording) is None:
+            return
+        if cut.retry and not recording.started:
+            self._drop_warm_up()
+            return
+        again = self._agenda.retry(recording.plan) if cut.retry else None
+        reason = cut.reason if again is None else f"{cut.reason}{AGAIN}{again.start}"
         if reason is not None:
             self._ledger.warn(f"closed its window early: {reason}")
+        if cut.retry and not recording.record.steps and not recording.over:  # a part of such a step tells nothing
+            recording.abandon("skipped", reason)
         self._close_window(reason)
 
     def _close_soon(self, reason: str | None) -> None:
-        self._close_wanted = (reason,)
-        with self._turn() as mine:
-            if mine:
-                with self._transition(), self._off_the_clock():
-                    self._close_early(reason)
+        if (recording := self._recording) is not None:
+            recording.cut = Cut(reason)
+            self._close_if_cut()
+
+    def _close_if_cut(self) -> None:
+        """This may come between any two bytecodes, our own included."""
+        if self._running and not self._busy:
+            with self._turn() as mine:
+                if mine and self._recording is not None and (cut := self._recording.cut) is not None:
+                    with self._transition(), self._off_the_clock():
+                        self._close_early(cut)
 
     def _drop_warm_up(self) -> None:
         """Its window can be prepared again, when it is due."""

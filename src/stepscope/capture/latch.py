@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 
+from stepscope.capture.threads import stay_hidden
+
 
 class Latch:
     """As `threading.Event`, for one waiter. That runs dozens of lines at each waking, and holds the GIL for them."""
@@ -20,4 +22,5 @@ class Latch:
             self._lock.release()
 
     def wait(self, seconds: float) -> bool:
+        stay_hidden()  # a finalizer of the job's may have run here, and logged
         return self.is_set or self._lock.acquire(True, seconds)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 
 from stepscope.capture import active, sigterm
 from stepscope.capture.backends.choice import resolve
@@ -20,8 +22,10 @@ from stepscope.capture.ranks import Identity
 from stepscope.capture.roster import Roster
 from stepscope.capture.schedule import Plan
 from stepscope.capture.trigger import Listener
+from stepscope.capture.window_guard import Cut
 
 _BEHIND_DEMAND = "a capture on demand was under way"
+_UNSAFE = "a step ended inside a graph's capture, a backward pass or a compilation"
 
 
 class Machine(WindowKeeper):
@@ -145,18 +149,24 @@ class Machine(WindowKeeper):
         recording, plan = self._recording, self._plan
         if recording is not None and plan is None:
             recording.abandon("failed", "step() was called from another thread than the one recording")
+        elif recording is not None and recording.cut and recording.cut.retry and recording.can_switch():
+            self._close_early(recording.cut)  # without the step that spoiled it
+            recording = None
         elif recording is not None:
             recording.end_step(self._step)
         self._step += 1
         self._step_times.append(time.perf_counter())
         if recording is None:
             return
-        if recording.over or (plan is not None and plan.last):
+        ends = plan is not None and plan.last
+        if recording.over:
             self._close_window()
-        elif self._close_wanted is not None:
-            self._close_early(*self._close_wanted)
-        elif overrun := recording.overrun(inside_step=False):
-            self._close_early(overrun)
+        elif not recording.can_switch():
+            recording.cut = Cut(None) if ends else recording.cut
+        elif ends:
+            self._close_window()
+        elif cut := recording.cut or recording.overrun():
+            self._close_early(cut)
 
     def _stand_by(self) -> None:
         """This rank may have learned only now that it is not chosen."""
@@ -177,6 +187,9 @@ class Machine(WindowKeeper):
             if plan is not None and plan.record:
                 self._skip(plan, self._step, _BEHIND_DEMAND)
             plan = recording.plan
+        elif not self._can_follow(plan):
+            self._put_off(plan)
+            return
         elif recording is not None and (plan is None or plan.window != recording.plan.window):
             if plan is not None:
                 self._drop_warm_up()
@@ -186,9 +199,33 @@ class Machine(WindowKeeper):
             recording = self._recording or self._open_window(plan)
             if plan.record:
                 self._record(recording)
-                recording.begin_step(self._step)
             elif recording.over:
                 self._close_window()
+            recording.begin_step(self._step, self._usual_step_s())
+
+    def _can_follow(self, plan: Plan | None) -> bool:
+        """Whether the plan needs nothing of a backend, or else this is a safe point for it."""
+        recording = self._recording
+        if recording is None:
+            with optional():
+                return plan is None or resolve(plan.backend).can_switch()
+            return True  # the fault comes again as the window opens, and is reported there
+        same = plan is not None and (plan.window, plan.record) == (recording.plan.window, recording.started)
+        return same or recording.can_switch()
+
+    def _put_off(self, plan: Plan | None) -> None:
+        """An open window closes as soon as it can. One that is due now is tried again later."""
+        recording = self._recording
+        if recording is not None:
+            self._plan = replace(recording.plan, last=False)
+            recording.cut = recording.cut or Cut(None, retry=not recording.started)
+        if plan is not None and plan.record and (self._agenda.retry(plan) or plan.last):
+            self._skip(plan, self._step, _UNSAFE)
+
+    def _usual_step_s(self) -> float | None:
+        """Of the last few steps, so that it follows a slowdown."""
+        latest = sorted(end - start for start, end in itertools.pairwise(list(self._step_times)[-6:]))
+        return latest[len(latest) // 2] if latest else None
 
     def _shut_down(self, patience_s: float | None = None) -> None:
         self._running, status = False, self._stop_wanted or "finished"

@@ -12,11 +12,12 @@ import sys
 from enum import Enum
 from threading import get_ident
 from time import perf_counter_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stepscope._errors import UsageError
 from stepscope.capture import active
 from stepscope.capture.backends.base import Range
+from stepscope.capture.importing import after_import
 from stepscope.capture.monitor.stopwatch import HIT
 from stepscope.capture.wrappers import Function, around
 from stepscope.runfolder.labels import escape
@@ -55,7 +56,7 @@ _NOTHING = MarkHandle()
 
 
 class Mark:
-    """What `mark` returns. torch.compile cannot enter one, and leaves a function that does uncompiled."""
+    """What `mark` returns."""
 
     __slots__ = ("_label", "_name", "_open", "_style")
 
@@ -100,6 +101,21 @@ class Mark:
             return _NOTHING
         label = str(self._label)
         return MarkHandle(recording, recording.begin_range(Range(escape(label), label, None, *self._style, roams)))
+
+
+def _tell_the_compiler() -> None:
+    """torch.compile is to take a stored mark for `nullcontext()`, or a function that enters one runs uncompiled."""
+    dynamo = _modules["torch._dynamo"]
+    nothing, by_type = dynamo.variables.ctx_manager.NullContextVariable, dynamo.guards.GuardBuilder.TYPE_MATCH
+
+    def as_nothing(builder: Any, mark: Mark) -> Any:
+        builder.install_guards(by_type)
+        return nothing(source=builder.source)
+
+    dynamo.variables.builder.VariableBuilder._type_dispatch()[Mark] = as_nothing
+
+
+after_import("torch._dynamo", _tell_the_compiler)
 
 
 def mark(

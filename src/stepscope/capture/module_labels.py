@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from stepscope.capture.backends.base import Range
 from stepscope.capture.backends.watching import watch_calls
 from stepscope.capture.module_names import ModuleNames
-from stepscope.capture.wrapping import After, Wrapper
+from stepscope.capture.wrapping import After, Wrapper, never_compile
 from stepscope.runfolder.labels import module_label
 
 if TYPE_CHECKING:
@@ -72,8 +72,7 @@ class ModuleLabels:
     def start(self) -> None:
         original = vars(self._kind)["__call__"]
         self._call = _Call(original, self._wrapper.wrap(original, self._before))
-        for function in (_Call.__get__, _Call.__getattr__, _Call.__call__):
-            self._wrapper.never_compile(function)
+        never_compile(_Call.__get__, _Call.__getattr__, _Call.__call__)
         # What is compiled during the window must be what would have been compiled without it.
         # Registered callbacks would miss torch.export, and torch.compiler.reset() drops them.
         self._unwatch.append(watch_calls(self._compilation, "__init__", self._withdraw))

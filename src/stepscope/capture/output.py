@@ -23,6 +23,7 @@ from stepscope.capture.background import Background
 from stepscope.capture.budget import return_freed_memory
 from stepscope.capture.faults import log, optional
 from stepscope.capture.ranks import Identity, job_name
+from stepscope.capture.threads import blocked_signals, signal_mask
 from stepscope.runfolder.manifest import CaptureRecord, Manifest, pid_space
 from stepscope.runfolder.writing import ProcessFolder
 
@@ -70,6 +71,8 @@ class Output:
         self._options = options
         self._folder = ProcessFolder(options.run_folder, self.manifest)
         self._background = Background()
+        self._jobs_mask: Iterable[int] = ()
+        """For the programs that a backend or the user's handler starts on the saving thread."""
         self._stems: dict[str, Iterator[int]] = {}
         self.unwritable = False
         self._manifest_is_due = self._manifest_is_lost = False
@@ -116,7 +119,7 @@ class Output:
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
-        record.status = "saving"
+        record.status, self._jobs_mask = "saving", blocked_signals()
         self._background.submit(functools.partial(self._deliver, record, status, backend, scratch, files))
 
     def discard(self) -> None:
@@ -147,11 +150,13 @@ class Output:
         shutil.rmtree(scratch, ignore_errors=True)
         return_freed_memory()
         with self._noting_faults(record, "finishing the capture"):
-            backend.finish(list(stored))
+            if type(backend).finish is not Backend.finish:
+                with signal_mask(self._jobs_mask):
+                    backend.finish(list(stored))
             for path in stored if backend.tensorboard else ():
                 self._folder.show_to_tensorboard(path)
         if self._options.on_trace_ready is not None:
-            with self._noting_faults(record, "on_trace_ready"):
+            with self._noting_faults(record, "on_trace_ready"), signal_mask(self._jobs_mask):
                 self._options.on_trace_ready(replace(artifact, files=tuple(stored)))
 
     def _store(self, file: Path, artifact: Artifact, record: CaptureRecord) -> Path:

@@ -44,7 +44,7 @@ class Profiler:
             mapping of modules, or ``"auto"`` for whichever are called.
         first_step: The number of the first step, for a job that resumes from a checkpoint.
         trigger: Listen for `stepscope trigger`, and for a touch of the file `trigger` in the run folder.
-        memory_budget: Close a window early once the process has grown by this much while recording.
+        memory_budget: The most memory that a window may add to the process, its stop included.
         on_trace_ready: Called with an `Artifact` for each saved capture, off the training thread.
         file_name: Given the `Artifact` and a file's usual name, returns its path within `output_dir`, or None.
         on_touch: What a touch of the file `trigger` records: windows, counted from a step that all ranks agree on.

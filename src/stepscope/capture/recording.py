@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from stepscope.capture import main_thread
 from stepscope.capture.backends.base import Backend, EndRange, Range, Unavailable
 from stepscope.capture.budget import Budget
 from stepscope.capture.faults import is_the_jobs, optional, pass_on_the_jobs
@@ -16,10 +17,9 @@ from stepscope.capture.module_labels import ModuleLabels
 from stepscope.capture.module_names import ModuleNames
 from stepscope.capture.output import Output
 from stepscope.capture.schedule import Plan
+from stepscope.capture.window_guard import Cut, WindowGuard
 from stepscope.runfolder.labels import STEP_PREFIX
 from stepscope.runfolder.manifest import CaptureRecord
-
-_CHECK_EVERY_S = 0.1
 
 
 class Recording:
@@ -27,11 +27,11 @@ class Recording:
 
     Args:
         warn: Told why the window cannot be recorded.
-        interrupt: Asked to close the window, if memory runs short inside a step.
+        close: Asked on the recording thread to close the window inside a step, for as long as it has a `cut`.
     """
 
     def __init__(
-        self, backend: Backend, plan: Plan, step: int, warn: Callable[[str], None], interrupt: Callable[[str], None]
+        self, backend: Backend, plan: Plan, step: int, warn: Callable[[str], None], close: Callable[[], None]
     ) -> None:
         self.backend, self.plan = backend, plan
         self.record = CaptureRecord(str(backend.name), step, request=plan.request)
@@ -42,21 +42,25 @@ class Recording:
         self.live = False
         """The backend is recording now."""
         self.over = False
-        self._warn, self._interrupt = warn, interrupt
+        self.cut: Cut | None = None
+        """Why it is to close at the first safe moment. Any thread may set this."""
+        self._warn, self._close = warn, close
         self._open_ranges: dict[object, EndRange] = {}
         self._step_range: object = None
         self._budget: Budget | None = None
         self.module_names: ModuleNames | None = None
         self._labels: ModuleLabels | None = None
-        self._next_check = 0.0
+        self._guard: WindowGuard | None = None
 
-    def prepare(self, attach: Callable[[Backend], None]) -> None:
+    def prepare(self, attach: Callable[[Backend], None], memory_budget: int | None) -> None:
         with self._guarded():
             self.record.options = json.loads(json.dumps(dict(self.backend.options()), default=repr))
             attach(self.backend)
             self.backend.prepare()
+            self._budget = None if memory_budget is None else Budget(memory_budget, self.backend.stop_factor)
+            self._guard = WindowGuard(self._budget, self._on_look)
 
-    def start(self, step: int, memory_budget: int | None, modules: ModuleNames | None) -> None:
+    def start(self, step: int, modules: ModuleNames | None) -> None:
         if self.started or self.over:
             return
         self.started, self.module_names = True, modules
@@ -65,29 +69,37 @@ class Recording:
             if modules is not None and self.backend.marks_modules and "torch" in sys.modules:
                 self._label_modules(modules)
             self.backend.start()
-            self._budget = None if memory_budget is None else Budget(memory_budget)
+            if self._budget is not None:
+                self._budget.start()
             self.live = True
         self.record.setup_time_ns = self.record.profiler_time_ns
 
-    def begin_step(self, step: int) -> None:
-        self._next_check = time.monotonic() + _CHECK_EVERY_S
+    def begin_step(self, step: int, usual_s: float | None) -> None:
+        """For warm-up steps too. A capture without a set end is wanted however long its steps are."""
+        if self._guard is not None and not self.plan.open_ended:
+            self._guard.begin_step(step, usual_s)
+        if not self.started:
+            return
         if self._labels is not None:
             self._labels.resume()
         self._step_range = self.begin_range(Range(f"{STEP_PREFIX}{step}", step=step))
 
     def end_step(self, step: int) -> None:
         """A step that began before the capture did is not one of its steps."""
-        if self.live and self._step_range is not None:
+        if self._guard is not None:
+            self._guard.end_step()
+        if self.live and (reason := self._stopped_early()):
+            self.cut = Cut(reason)  # the step's range is left open, which marks it as incomplete
+        elif self.live and self._step_range is not None:
             self.end_range(self._step_range)
             self.record.steps.append(step)
+        self._step_range = None
 
     def begin_range(self, range: Range) -> object:
         """Return a token for `end_range`."""
         token = object()
-        if self.live and time.monotonic() > self._next_check and threading.get_ident() == self.thread:
-            self._next_check = time.monotonic() + _CHECK_EVERY_S
-            if (overrun := self.overrun(inside_step=True)) and self.can_switch():
-                self._interrupt(overrun)
+        if self.cut is not None and self.live and threading.get_ident() == self.thread:
+            self._close()
         if self.live:
             try:
                 self._open_ranges[token] = self.backend.mark(range)
@@ -103,8 +115,10 @@ class Recording:
             except Exception as error:
                 self._lose_range(error)
 
-    def overrun(self, *, inside_step: bool) -> str | None:
-        return self._budget.overrun(inside_step=inside_step) if self.live and self._budget else None
+    def overrun(self) -> Cut | None:
+        """Between steps."""
+        reason = self._budget.overrun(inside_step=False) if self.live and self._budget else None
+        return None if reason is None else Cut(reason)
 
     def can_switch(self) -> bool:
         with optional():
@@ -118,7 +132,7 @@ class Recording:
         if not self.live or output is None:
             self.abandon("skipped", cut_reason or "the schedule warmed up but never recorded")
             return
-        self.live = False
+        self.live, cut_reason = False, self._stopped_early() or cut_reason
         with self._guarded():
             self.record.reason = cut_reason
             output.save(self.record, "cut_short" if cut_reason else "complete", self.backend, self.backend.stop)
@@ -138,6 +152,16 @@ class Recording:
         if was_live:
             with optional():
                 self.backend.after_fork()
+
+    def _on_look(self, cut: Cut | None) -> None:
+        self.cut = self.cut or cut
+        if self.cut is not None and not self.over:
+            main_thread.call_soon(self.thread, self._close)
+
+    def _stopped_early(self) -> str | None:
+        with optional():
+            return self.backend.stopped_early()
+        return None
 
     def _label_modules(self, modules: ModuleNames) -> None:
         try:
@@ -162,8 +186,8 @@ class Recording:
     def _finish(self) -> None:
         self.live, self.over = False, True
         self._stop_labels()
-        if self._budget is not None:
-            self._budget.close()
+        if self._guard is not None:
+            self._guard.stop()
         for token in reversed(list(self._open_ranges)):
             self.end_range(token)
 

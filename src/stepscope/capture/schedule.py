@@ -36,6 +36,9 @@ class Plan:
     """The capture is whole wherever it is stopped."""
     request: str | None = None
     """The trigger that asked for it."""
+    steps: range | None = None
+    """All of the window's, where they are known."""
+    tries: int = 1
 
 
 class Schedule(Protocol):
@@ -76,7 +79,8 @@ class WindowSchedule:
         if step < start - self._warmups[index]:
             self.idle = range(step, start - self._warmups[index])
             return None
-        return Plan(self.backends[index], step >= start, step == stop - 1, start, open_ended=stop == math.inf)
+        steps = None if stop == math.inf else range(start, int(stop))
+        return Plan(self.backends[index], step >= start, step == stop - 1, start, steps is None, steps=steps)
 
     def describe(self) -> str:
         return ",".join(map(str, self.windows)) or "none"

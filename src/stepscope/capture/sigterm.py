@@ -18,6 +18,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from stepscope.capture.threads import HiddenThread
+
 Rescue = Callable[[bool, Callable[[], None]], None]
 """Told whether the signal will end the process. Saves what it can, then calls its second argument."""
 
@@ -49,19 +51,19 @@ def clear_trap() -> None:
         trap.remove()
 
 
-class _NativeAction:
+class NativeAction:
     """The system's own record of the handler. Paddle and faulthandler set one that Python does not know of."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int = signal.SIGTERM) -> None:
         import ctypes
 
-        self._sigaction = ctypes.CDLL(None).sigaction
+        self._number, self._sigaction = int(number), ctypes.CDLL(None).sigaction
         self._record = ctypes.create_string_buffer(512)
-        self._sigaction(int(signal.SIGTERM), None, self._record)
+        self._sigaction(self._number, None, self._record)
         self.address = ctypes.c_void_p.from_buffer(self._record).value
 
     def restore(self) -> None:
-        self._sigaction(int(signal.SIGTERM), self._record, None)
+        self._sigaction(self._number, self._record, None)
 
 
 class _SeenAsDefault(int):
@@ -80,7 +82,7 @@ class _Trap:
     def __init__(self, rescue: Rescue) -> None:
         self._rescue: Rescue | None = rescue
         self._sprung = threading.Event()
-        self._native = _NativeAction()
+        self._native = NativeAction()
         self._watchdog: _Watchdog | None = None
         self._earlier: Any = signal.getsignal(signal.SIGTERM)
         self._in_python = callable(self._earlier)
@@ -89,7 +91,7 @@ class _Trap:
             self._handler = _SeenAsDefault(signal.SIG_DFL)
             self._handler.trap = self
         _raw.signal(int(signal.SIGTERM), self._handler)
-        self._address = _NativeAction().address
+        self._address = NativeAction().address
         self._in_python &= self._address == self._native.address
         if not self._in_python and sys.platform == "linux":
             self._watchdog = _Watchdog(self._sprung, self._native)
@@ -118,7 +120,7 @@ class _Trap:
             self._watchdog.dismiss()
             self._watchdog = None
         if self.is_set():
-            on_top = _NativeAction()
+            on_top = NativeAction()
             signal.signal(signal.SIGTERM, self._earlier)
             (self._native if on_top.address == self._address else on_top).restore()
 
@@ -129,7 +131,7 @@ class _Trap:
 class _Watchdog:
     """Hears of the signal through Python's wake-up socket, even while the main thread is stuck."""
 
-    def __init__(self, sprung: threading.Event, native: _NativeAction) -> None:
+    def __init__(self, sprung: threading.Event, native: NativeAction) -> None:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(True)
         self._writer.setblocking(False)
@@ -138,7 +140,7 @@ class _Watchdog:
         earlier = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         if earlier != -1:  # an event loop's
             signal.set_wakeup_fd(earlier)
-        threading.Thread(target=self._watch, args=(sprung, native), name="stepscope-sigterm", daemon=True).start()
+        HiddenThread("stepscope-sigterm", lambda: self._watch(sprung, native))
 
     def dismiss(self) -> None:
         current = signal.set_wakeup_fd(-1)
@@ -149,7 +151,7 @@ class _Watchdog:
                 self._writer.shutdown(socket.SHUT_WR)
         self._writer.close()
 
-    def _watch(self, sprung: threading.Event, native: _NativeAction) -> None:
+    def _watch(self, sprung: threading.Event, native: NativeAction) -> None:
         with self._reader, contextlib.suppress(OSError):
             while (message := self._reader.recvmsg(64, socket.CMSG_SPACE(12)))[0]:
                 # A child that native code forked writes here too.

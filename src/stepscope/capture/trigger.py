@@ -22,6 +22,7 @@ from stepscope.capture.latch import Latch
 from stepscope.capture.monitor.summons import Summons
 from stepscope.capture.options import Options
 from stepscope.capture.output import Output
+from stepscope.capture.threads import HiddenThread
 from stepscope.capture.windows import Window
 from stepscope.runfolder import requests
 from stepscope.runfolder.manifest import CaptureRecord
@@ -59,16 +60,16 @@ class Listener:
         self._summons = summons
         self._overheard: tuple[Exchange, int, float] | None = None
         """A request for other ranks whose steps are not settled yet, its count, and until when to look for them."""
-        self._thread = threading.Thread(target=self._listen, name="stepscope-trigger", daemon=True)
+        self._thread: HiddenThread | None = None
 
     def start(self) -> None:
         """A request that is there by now is from before this run. The wait keeps a new one from passing for that."""
-        self._thread.start()
+        self._thread = HiddenThread("stepscope-trigger", self._listen)
         self._ready.wait(1)
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(1)
 
     @property

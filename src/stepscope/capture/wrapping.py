@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,37 @@ Before = Callable[[Any], After | None]
 """Called with the wrapped call's first argument."""
 
 
+_HEADROOM = 50
+"""Frames that the hooks themselves may need, beyond the wrappers that are open."""
+
+
+class _Depth:
+    """The open wrappers are no part of the job's own recursion, so the limit rises by as many while there are any."""
+
+    open = lent = 0
+    _raised_to = 0
+
+    def lend(self) -> None:
+        limit = sys.getrecursionlimit()
+        self.lent = (self.lent if limit == self._raised_to else 0) + 2 * _HEADROOM
+        self._raised_to = min(limit + 2 * _HEADROOM, 2**31 - 1)
+        sys.setrecursionlimit(self._raised_to)
+
+    def take_back(self) -> None:
+        lent, self.lent = self.lent, 0
+        if sys.getrecursionlimit() == self._raised_to:  # or the job has set its own
+            sys.setrecursionlimit(self._raised_to - lent)
+
+
+_depth = _Depth()
+
+
 class _Watch:
     """All that a wrapped function holds of ours."""
 
     def __init__(self, wrapper: Wrapper, before: Before, bypass: Callable[[], bool]) -> None:
         self.contain, self.set_eval_frame = wrapper.contain, wrapper.frames.set_eval_frame
-        self.before, self.bypass = before, bypass
+        self.before, self.bypass, self.depth = before, bypass, _depth
 
     def __reduce__(self) -> tuple[type[bool], tuple[()]]:
         # cloudpickle copies a script's own optimizer class, methods and all. The copy is not watched.
@@ -31,12 +57,34 @@ def is_watched(function: Any) -> bool:
     return bool(getattr(function, "_stepscope_watch", False))
 
 
+def hide_frame(function: Any) -> None:
+    """Give `function` code of its own, which the `stacklevel` of warnings and of logging does not count.
+
+    Python skips the frames of files whose names hold these two words.
+    """
+    code = function.__code__
+    function.__code__ = code.replace(co_filename=f"{code.co_filename} (hidden as importlib._bootstrap is)")
+
+
+def never_compile(*functions: Any) -> None:
+    """torch.compile is to run these frames as they are when they are entered; what they call is still compiled."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    for function in functions if frames is not None else ():
+        if hasattr(frames, "set_code_exec_strategy"):
+            action = frames._FrameAction
+            strategy = frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+            frames.set_code_exec_strategy(function.__code__, strategy)
+        else:
+            frames.skip_code(function.__code__)
+
+
 class Wrapper:
     def __init__(self, torch: Any, purpose: str) -> None:
         self._purpose = purpose
         self._is_compiling = torch.compiler.is_compiling
         self.frames = torch._C._dynamo.eval_frame
         self._broken = False
+        never_compile(_Depth.lend, _Depth.take_back)
 
     def wrap(self, original: Callable[..., Any], before: Before, bypass: Callable[[], bool] = bool) -> Any:
         """Return `original` with `before` run around it, except while `bypass()` is true.
@@ -49,8 +97,12 @@ class Wrapper:
         def watched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(self, *args, **kwargs)
-            after, returned = None, False
+            after, returned, depth = None, False, watch and watch.depth
             try:
+                if depth:
+                    depth.open += 1
+                    if depth.open + _HEADROOM > depth.lent:
+                        depth.lend()
                 if watch and not watch.bypass():
                     # Between the graphs of compiled code, dynamo would try to compile our functions.
                     compiler = watch.set_eval_frame(None)
@@ -66,31 +118,26 @@ class Wrapper:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
             finally:
+                if depth:
+                    depth.open -= 1
                 if after is not None:
                     compiler = watch.set_eval_frame(None)
                     try:
                         watch.contain(after, returned)
                     finally:
                         watch.set_eval_frame(compiler)
+                if depth and not depth.open:
+                    depth.take_back()
 
         # torch's Python tracer takes each frame of `Module.__call__`'s code for a module, and segfaults unless
         # it has a `self`. So the first argument has that name, and no two wrappers share their code.
-        watched.__code__ = watched.__code__.replace()
+        hide_frame(watched)
         functools.update_wrapper(watched, original)
         watched.__dict__["_stepscope_watch"] = watch
-        self.never_compile(watched)
+        never_compile(watched)
         if hasattr(bypass, "__code__"):
-            self.never_compile(bypass)
+            never_compile(bypass)
         return watched
-
-    def never_compile(self, function: Any) -> None:
-        """Run this frame as it is when it is entered; what it calls is still compiled."""
-        frames = self.frames
-        if hasattr(frames, "set_code_exec_strategy"):
-            action = frames._FrameAction
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
-        else:
-            frames.skip_code(function.__code__)
 
     def contain(self, function: Callable[[Any], Any], argument: Any) -> Any:
         if self._broken:

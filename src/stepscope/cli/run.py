@@ -76,7 +76,7 @@ def run(
     option: BackendOptions = None,
     memory_budget: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="Close a window once the process has grown by this.", show_default="1GB"),
+        typer.Option(metavar="SIZE", help="The most memory that a window may take, with its stop.", show_default="4GB"),
     ] = None,
     trigger: Annotated[bool | None, typer.Option(help="Listen for stepscope trigger.", show_default="on")] = None,
     monitor: Annotated[

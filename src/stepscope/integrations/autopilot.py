@@ -109,6 +109,10 @@ class Autopilot:
         if self._machine is not None:
             self._machine.doubt_step()
 
+    def lose_sight(self) -> None:
+        if self._machine is not None:
+            self._machine.lose_sight()
+
     def on_manual_step(self) -> None:
         if self.follows_this_thread(claim=True, decisive=True):
             self.finder.manual_step()

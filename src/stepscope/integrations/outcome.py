@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stepscope.capture.keeper import AGAIN
 from stepscope.capture.options import Options
 from stepscope.integrations.launch import Ending
 from stepscope.runfolder.manifest import Manifest
@@ -18,6 +19,9 @@ def why_nothing(options: Options, ending: Ending, manifests: Sequence[Manifest])
         return _why_no_process(options, ending, ended)
     for capture in (capture for manifest in manifests for capture in manifest.captures):
         if capture.status in ("skipped", "failed"):
+            if AGAIN in (reason := capture.reason or "") and capture.first_step > options.first_step + 1:
+                usual = f"{max(capture.first_step - 3, options.first_step + 1)}:{capture.first_step}"
+                return f"{reason.partition(AGAIN)[0]}, and the job {ended} before another try. Pass --steps {usual}."
             return f"{capture.reason}."
     steps = options.schedule.describe()
     if not options.schedule.windows:

@@ -21,8 +21,9 @@ class Stepper(Protocol):
 class StepFinder:
     """Counts DataLoader batches until an optimizer steps, and cycles until the job calls `step()`.
 
-    A cycle ends when every optimizer that steps in every cycle has stepped. Optimizers and datasets
-    are known by any int that tells them apart.
+    A cycle ends when every optimizer that steps in every cycle has stepped. One update may take several calls of
+    `step`, each over another part of the parameters, as under ZeRO. Optimizers, parts and datasets are known by any
+    int that tells them apart.
     """
 
     def __init__(self, stepper: Stepper) -> None:
@@ -32,6 +33,10 @@ class StepFinder:
         self._optimizers: set[int] = set()
         self._regulars: set[int] | None = None
         self._stepped: set[int] = set()
+        self._parts: dict[int, set[int]] = {}
+        """By optimizer, those that it has stepped since the last backward pass."""
+        self._parts_wanted: dict[int, int] = {}
+        self._has_worked = self._is_setup = False
         self._fetched: set[int] = set()
         self._model_ran = False
         self._backward_ran = False
@@ -41,12 +46,18 @@ class StepFinder:
 
     def optimizer_freed(self, optimizer: int) -> None:
         self._optimizers.discard(optimizer)
+        self._parts.pop(optimizer, None)
+        self._parts_wanted.pop(optimizer, None)
 
     def model_called(self) -> None:
         self._model_ran = True
+        if not self._has_worked:  # an optimizer that has stepped before this was only setting up its state
+            self._has_worked, self._is_setup = True, (self.source, self._count) == (OPTIMIZER, 1)
 
     def backward_called(self) -> None:
-        self._backward_ran = True
+        self._backward_ran = self._has_worked = True
+        for optimizer in list(self._parts):
+            self._end_update(optimizer)
 
     def batch_wanted(self, dataset: int) -> None:
         if self.source != BATCHES or not self._fetched:
@@ -65,16 +76,23 @@ class StepFinder:
         if self.source == BATCHES:
             self._fetched.add(dataset)
 
-    def optimizer_starting(self, optimizer: int) -> None:
+    def optimizer_starting(self, optimizer: int, part: int = 0) -> None:
         """An outermost `step` begins. If it is a repeat, the cycle ended a while ago."""
-        if self.source != MANUAL and optimizer in self._stepped:
+        if part in self._parts.get(optimizer, ()):
+            self._end_update(optimizer)
+        if self.source != MANUAL and optimizer in self._stepped and optimizer not in self._parts:
             self._regulars = (self._stepped & self._awaited()) or set(self._stepped)
             self._stepper.doubt()
             self._end_cycle()
             self._stepper.doubt()
 
-    def optimizer_stepped(self, optimizer: int) -> None:
-        self._stepped.add(optimizer)
+    def optimizer_stepped(self, optimizer: int, part: int = 0) -> None:
+        parts, wanted = self._parts.setdefault(optimizer, set()), self._parts_wanted.get(optimizer, 1)
+        parts.add(part)
+        if len(parts) == wanted:
+            self._stepped.add(optimizer)
+        elif len(parts) > wanted and optimizer not in self._stepped:  # the cycle was ended too soon
+            self._stepper.doubt()
 
     def settle(self) -> None:
         """The loop is back in its own code, where a step can end cleanly."""
@@ -88,6 +106,13 @@ class StepFinder:
         else:
             self._advance(MANUAL)
 
+    def _end_update(self, optimizer: int) -> None:
+        parts = len(self._parts.pop(optimizer, ()))
+        if 0 < parts < self._parts_wanted.get(optimizer, 1):
+            self._stepped.add(optimizer)
+            self._stepper.doubt()
+        self._parts_wanted[optimizer] = parts
+
     def _awaited(self) -> set[int]:
         return set(self._optimizers if self._regulars is None else self._regulars & self._optimizers)
 
@@ -96,8 +121,8 @@ class StepFinder:
         self._advance(OPTIMIZER)
 
     def _advance(self, source: str) -> None:
-        miscounted = source != self.source and self._count > 0
-        self.source = source
+        miscounted = (source != self.source or self._is_setup) and self._count > 0
+        self.source, self._is_setup = source, False
         if miscounted:
             self._count = 1
             self._stepper.restart(source)

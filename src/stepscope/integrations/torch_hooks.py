@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from stepscope.capture import active, module_names
-from stepscope.capture.backends import torch_rivals
+from stepscope.capture.backends import torch_graphs, torch_rivals, torch_state
 from stepscope.capture.backends.base import Range
-from stepscope.capture.faults import optional
+from stepscope.capture.faults import log, optional
 from stepscope.capture.monitor.stopwatch import BACKWARD, DATA, FORWARD, OPTIMIZER
 from stepscope.capture.wrapping import After, Wrapper, is_watched
 from stepscope.integrations.autopilot import Autopilot
@@ -23,6 +23,7 @@ from stepscope.runfolder.labels import NEW_PASS, phase_label
 def install(torch: Any) -> None:
     """Called once, right after torch is imported, so that torch.compile knows only the wrapped forms."""
     if active.driver is None:
+        log.propagate = False  # the job's own handlers may write to its standard output
         TorchHooks(torch, Autopilot(Settings.from_environment())).install()
 
 
@@ -39,6 +40,8 @@ class TorchHooks:
         self._wrapper = Wrapper(torch, "following the loop")
         self._state = _ThreadState()
         self._in_backward = False
+        self._graphs: weakref.WeakKeyDictionary[Any, list[tuple[int, int]]] = weakref.WeakKeyDictionary()
+        """The optimizer steps that each captured graph holds."""
 
     def install(self) -> None:
         torch, wrap, state = self._torch, self._wrapper.wrap, self._state
@@ -46,6 +49,9 @@ class TorchHooks:
 
         def inside() -> bool:
             return state.inside
+
+        class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
+            """Megatron calls autograd's engine directly. All instances stand for the same one."""
 
         # Everything is looked up before anything is replaced, so an unknown torch is left untouched.
         replacements = [
@@ -55,22 +61,31 @@ class TorchHooks:
                 (loading._BaseDataLoaderIter, "__next__", self._before_fetch, inside),
                 (torch.nn.Module, "__call__", self._before_forward, inside),
                 (torch.autograd, "_engine_run_backward", self._before_backward, inside),
+                (Engine, "run_backward", self._before_backward, inside),
                 (torch.optim.Optimizer, "_patch_step_function", self._before_optimizer_init, bool),
+                *((kind, "replay", self._before_replay, inside) for kind in torch_graphs.graph_classes(torch)),
             )
         ]
         torch_rivals.watch(torch)
+        torch_graphs.watch(torch)
+        torch_graphs.listeners.append(self._on_capture)
         torch.nn.modules.module.register_module_module_registration_hook(wrap(_keep_child, _note_holder))
         for owner, name, replacement in replacements:
             setattr(owner, name, replacement)
+        torch.autograd.Variable._execution_engine = Engine()
         active.driver = self._pilot
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
         # A DataLoader worker is forked inside `__iter__`, so for it `inside` stays true for good.
+        self._in_backward = False
         self._pilot.forget()
 
     def _follows(self, *, claim: bool = True, decisive: bool = False) -> bool:
+        # With a device, backward runs on autograd's own thread, and checkpointing calls models and backward there.
+        if self._in_backward or self._torch._C._current_graph_task_id() != -1:
+            return False
         if self._torch.utils.data.get_worker_info() is not None:
             return False
         if not self._pilot.enabled:  # the job's own Profiler counts the steps; phases still help it
@@ -145,14 +160,19 @@ class TorchHooks:
         return adopt
 
     def _before_optimizer_step(self, optimizer: Any) -> After | None:
-        finder, state = self._pilot.finder, self._state
+        finder, state, update = self._pilot.finder, self._state, (id(optimizer), _first_parameter(optimizer))
+        if torch_state.is_capturing():  # nothing runs until the graph is replayed
+            for graph in torch_graphs.in_capture:
+                self._graphs.setdefault(graph, []).append(update)
+            self._pilot.lose_sight()
+            return None
         if self._in_backward:  # from a gradient hook, which may run on autograd's own thread
-            finder.optimizer_stepped(id(optimizer))
+            finder.optimizer_stepped(*update)
             return None
         if not self._follows(decisive=True):
             return None
         if self._pilot.enabled and not state.optimizer_depth and not state.inside:
-            finder.optimizer_starting(id(optimizer))
+            finder.optimizer_starting(*update)
         end_range = _begin_phase(OPTIMIZER, lambda: phase_label("optimizer"))
         state.optimizer_depth += 1
 
@@ -160,14 +180,42 @@ class TorchHooks:
             state.optimizer_depth -= 1
             end_range()
             if returned:
-                finder.optimizer_stepped(id(optimizer))
+                finder.optimizer_stepped(*update)
                 self._settle()
+
+        return after
+
+    def _on_capture(self, graph: Any) -> None:
+        self._graphs.pop(graph, None)
+        self._pilot.doubt()
+
+    def _before_replay(self, graph: Any) -> After | None:
+        updates, finder = self._graphs.get(graph), self._pilot.finder
+        if not self._pilot.enabled or not self._follows(claim=False, decisive=bool(updates)):
+            return None
+        finder.model_called()
+        if not updates:
+            return None
+        finder.backward_called()
+        finder.optimizer_starting(*updates[0])
+
+        def after(returned: bool) -> None:
+            for update in updates if returned else ():
+                finder.optimizer_stepped(*update)
+            self._settle()
 
         return after
 
     def _settle(self) -> None:
         if self._pilot.enabled and not self._state.optimizer_depth and not self._state.inside:
             self._pilot.finder.settle()
+
+
+def _first_parameter(optimizer: Any) -> int:
+    """Tells apart the calls of one update: ZeRO leaves one group of parameters in the optimizer for each."""
+    with optional():
+        return next((id(first) for group in vars(optimizer)["param_groups"] for first in group["params"]), 0)
+    return 0
 
 
 def _keep_child(holder: Any, name: str, child: Any) -> None:

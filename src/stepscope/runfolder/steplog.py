@@ -23,6 +23,11 @@ OTHER = PHASES.index("other")
 UNKNOWN = -1
 """In any field that was not measured."""
 
+LASTING_COST = "lasting_cost"
+"""The kind of event which says that steps became slower with the first window. It has the rise in each of these."""
+PACED_FIELDS = ("forward_ns", "backward_ns", "optimizer_ns", "cpu_ns", "device_ns")
+LEAST_LASTING_RISE = 0.05
+
 MAGIC = b"stepslog"
 VERSION = 1
 HEADER = struct.Struct("<8sII")

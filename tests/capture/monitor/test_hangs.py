@@ -183,57 +183,24 @@ STICKS_WHILE_PUT_BACK = """
 import ctypes, pathlib, sys, threading
 from stepscope.capture.monitor.gil_timer import GilTimer
 
-timer = GilTimer()
-timer.open(pathlib.Path(sys.argv[1]), threading.get_ident(), 3.0)
-gate = timer._deadlines
+def watch():
+    timer.open(pathlib.Path(sys.argv[1]), threading.get_ident(), 60.0)
+    timer.put_back(0.5)
+    stick.set()
+    unstuck.wait()
 
-class Sticking:
-    def send(self, *message):
-        sent = gate.send(*message)
-        del Sticking.send
-        ctypes.PyDLL(None).sleep(6)
-        return sent
-
-    def __getattr__(self, name):
-        return getattr(gate, name)
-
-timer._deadlines = Sticking()
-timer.put_back(1.0)
+timer, stick, unstuck = GilTimer(), threading.Event(), threading.Event()
+threading.Thread(target=watch).start()
+stick.wait()
+assert ctypes.PyDLL(None).sleep(4) == 0
+unstuck.set()
 print(timer.take_stacks().decode())
 """
 
 
-def test_a_gil_that_sticks_while_the_timer_is_put_back_leaves_its_stacks(tmp_path):
-    assert " in send" in execute(sys.executable, "-c", STICKS_WHILE_PUT_BACK, tmp_path).stdout
-
-
-RUNS_OUT_WHILE_PUT_BACK = """
-import pathlib, sys, threading, time
-from stepscope.capture.monitor.gil_timer import GilTimer
-
-timer = GilTimer()
-timer.open(pathlib.Path(sys.argv[1]), threading.get_ident(), 60.0)
-gate, told = timer._deadlines, []
-timer.put_back(3.0)
-due = timer._due
-assert 0 < timer.left_s <= 3.6
-
-class Slow:
-    close = gate.close
-
-    def send(self, *message):
-        told.append(float(message[0]))
-        time.sleep(max(timer.left_s, 0))
-        return gate.send(*message)
-
-timer._deadlines = Slow()
-timer.put_back(0.5)
-assert len(told) == 2 and told[-1] == due and timer.usable, told
-"""
-
-
-def test_the_gate_keeps_its_deadline_if_the_timer_runs_out_while_it_is_put_back(tmp_path):
-    assert execute(sys.executable, "-c", RUNS_OUT_WHILE_PUT_BACK, tmp_path).returncode == 0
+def test_a_gil_that_sticks_as_the_timer_is_put_back_leaves_its_stacks_and_is_not_interrupted(tmp_path):
+    result = execute(sys.executable, "-c", STICKS_WHILE_PUT_BACK, tmp_path)
+    assert result.returncode == 0 and "Timeout (0:00:00.500000)!" in result.stdout and " in <module>" in result.stdout
 
 
 def test_a_forked_child_can_exit(tmp_path):
@@ -312,11 +279,19 @@ def test_a_notebook_is_idle_between_cells():
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_the_jobs_own_timer_still_fires(tmp_path, when):
     own = "import faulthandler; getattr(faulthandler, 'dump_traceback' + '_later')(2, exit=True)\n"
-    before = "import faulthandler; faulthandler.dump_traceback_later(2, exit=True)\n"
     script = tmp_path / "job.py"
-    script.write_text((before + LOOP if when == "before" else f"{LOOP}time.sleep(1)\n{own}") + "time.sleep(30)\n")
+    script.write_text((own + LOOP if when == "before" else f"{LOOP}time.sleep(1)\n{own}") + "time.sleep(30)\n")
     result = execute(sys.executable, script, tmp_path / "run")
     assert result.returncode == 1 and "Timeout (0:00:02)!" in result.stderr
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_job_keeps_the_signal_that_the_watchdog_would_use(tmp_path, when):
+    own = "import os, signal; signal.signal(signal.SIGURG, lambda *_: print('heard'))\n"
+    ending = "time.sleep(0.5); os.kill(os.getpid(), signal.SIGURG); profiler.stop(); signal.raise_signal(signal.SIGURG)"
+    script = tmp_path / "job.py"
+    script.write_text((own + LOOP if when == "before" else f"{LOOP}time.sleep(0.5)\n{own}") + ending)
+    assert execute(sys.executable, script, tmp_path / "run").stdout == "heard\n" * 2
 
 
 def test_workers_that_are_forked_as_the_watchdog_starts_do_not_hold_it_up(tmp_path):

@@ -9,6 +9,7 @@ import time
 import types
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from support.monitor import log_of, marks_of, places_of, rows_so_far, wait_for
 
 import stepscope
 from stepscope import Profiler, StepscopeError, Window
-from stepscope.capture import marks
+from stepscope.capture import marks, threads
 from stepscope.capture.monitor import device, gauges, monitor, stopwatch
 from stepscope.runfolder import requests
 from stepscope.runfolder.requests import Request
@@ -160,7 +161,7 @@ def test_collections_memory_and_recompiles_land_in_their_steps(tmp_path):
     assert rows[6].host_bytes - rows[5].host_bytes == pytest.approx(100e6, rel=0.1)
     assert 0 <= rows[7].cpu_ns < rows[7].duration_ns / 4
     assert gc.callbacks == callbacks
-    assert not [thread for thread in threading.enumerate() if thread.name in ("stepscope-monitor", "stepscope-steplog")]
+    assert not {"stepscope-monitor", "stepscope-steplog"} & set(threads.names.values())
 
 
 def test_samples_give_a_loop_without_marks_its_phases_and_places(tmp_path):
@@ -190,7 +191,7 @@ def test_samples_give_a_loop_without_marks_its_phases_and_places(tmp_path):
     top = dict(place for place, _ in places_of(log_of(tmp_path)).most_common(5))
     names = {phase: place.text.rpartition(".")[2] for phase, place in top.items()}
     assert [names[phase] for phase in PHASES] == ["__getitem__", "forward", "hook", "hook", "log_loss"]
-    assert top["other"].line == log_loss.__code__.co_firstlineno + 1 and top["other"].file.endswith("test_monitor.py")
+    assert top["other"].line == log_loss.__code__.co_firstlineno + 1 and top["other"].file.endswith(Path(__file__).name)
     assert sum(value for key, value in profiler.metrics().items() if key.startswith("sampled/")) == pytest.approx(1)
 
 

@@ -20,7 +20,7 @@ from stepscope.runfolder.steplog import FOLDER
 from stepscope.store.dataset import Progress
 from stepscope.store.monitored import was_monitored
 from stepscope.trace.intervals import Ints
-from stepscope.trace.notices import Notice
+from stepscope.trace.notices import Notice, numbered
 
 _MOST_COMPARED = 5000
 """Rows on each side of a change."""
@@ -107,7 +107,22 @@ def read_logs(
                         side += [replace(own, process=rank.process)] if own else []
                 progress("Comparing steps", done, len(ranks))
     world_size = max(process.manifest.world_size for process in processes)
-    return JobLog(ranks, world_size, series, turn, contrasts, *sides), notices
+    return JobLog(ranks, world_size, series, turn, contrasts, *sides), notices + _lasting_cost(ranks)
+
+
+def _lasting_cost(ranks: list[RankLog]) -> list[Notice]:
+    costs = {rank.rank: rank.lasting_cost for rank in ranks if rank.lasting_cost is not None}
+    if not costs:
+        return []
+    cost = max(costs.values(), key=lambda each: each.rise_ns)
+    where = "" if len(costs) == len(ranks) else f" on {numbered('rank', list(costs))}"
+    message = (
+        f"Since the profiler's first window, at step {cost.step}, steps{where} are {cost.rise_ns / cost.before_ns:.0%} "
+        f"slower ({(cost.before_ns + cost.rise_ns) / 1e6:,.1f} ms against {cost.before_ns / 1e6:,.1f} ms), as when a "
+        "tracer stays attached. That is charged to the profiler, and taken out of the step log's figures. "
+        "Run with --steps none to see the job without it; with CUDA, TEARDOWN_CUPTI=1 detaches the tracer."
+    )
+    return [Notice("lasting_profiler_cost", message)]
 
 
 def _needs(process: Process) -> list[Path]:

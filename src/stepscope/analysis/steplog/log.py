@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepscope._errors import InputError
+from stepscope.analysis.steplog.lasting_cost import LastingCost, charge_lasting_cost
 from stepscope.runfolder import steplog
 from stepscope.runfolder.steplog import DETAIL, PHASES, ROW, Kind, Name
 from stepscope.runfolder.steplog_reading import StepLog, read_step_log
@@ -33,6 +34,8 @@ class Log:
     """From which step the monitor itself last found steps slow."""
     recompiled: list[dict[str, Any]]
     """The events of that kind."""
+    lasting_cost: LastingCost | None = None
+    """It has been taken out of the rows."""
 
     @cached_property
     def steps(self) -> Ints:
@@ -64,9 +67,12 @@ class Log:
 
 
 def read_log(process_folder: Path) -> Log | None:
-    """None if no step has been logged."""
+    """At the job's own pace. None if no step has been logged."""
     stored = read_step_log(process_folder)
-    return None if stored is None else as_columns(stored, process_folder)
+    if stored is None or (log := as_columns(stored, process_folder)) is None:
+        return None
+    rows, details, cost = charge_lasting_cost(log.rows, log.details, stored.events)
+    return replace(log, rows=rows, details=details, lasting_cost=cost)
 
 
 def as_columns(stored: StepLog, process_folder: Path) -> Log | None:

@@ -11,6 +11,7 @@ from stepscope.analysis.hostcode.habits import find_habits
 from stepscope.analysis.steplog.changes import LEAST_SLOW, Change, find_change
 from stepscope.analysis.steplog.efforts import Efforts, measure_efforts
 from stepscope.analysis.steplog.growth import Growth, can_tell, find_growth
+from stepscope.analysis.steplog.lasting_cost import LastingCost
 from stepscope.analysis.steplog.log import Log
 from stepscope.analysis.steplog.onset import NEAR, date_onset
 from stepscope.analysis.steplog.stretch import Stretch, measure
@@ -70,6 +71,7 @@ class RankLog:
     host: MemoryTrend | None
     device: MemoryTrend | None
     habits: Habits | None
+    lasting_cost: LastingCost | None
 
     @property
     def rank(self) -> int:
@@ -104,6 +106,7 @@ def reduce_log(process: Process, log: Log) -> RankLog:
         host=_trend(log, "host_bytes"),
         device=_trend(log, "device_bytes"),
         habits=find_habits(log, every),
+        lasting_cost=log.lasting_cost,
     )
 
 

@@ -40,8 +40,14 @@ class Range:
 class Controls(Protocol):
     """What a backend can ask of its profiler."""
 
-    def interrupt(self, reason: str) -> None:
-        """Save the open window now, and let the rest of it pass. Heard only on the recording thread."""
+    def interrupt(self, reason: str, *, retry: bool = False) -> None:
+        """Save the open window now, and let the rest of it pass. Heard only on the recording thread.
+
+        With `retry`, a window of the same length is recorded a few steps later.
+        """
+
+    def note(self, fault: str) -> None:
+        """Say what the open window lacks, in its record and in the report."""
 
     def save(self, backend: Backend, label: str, write: Write) -> None:
         """Keep files that belong to no window, such as a dump. Works on any thread."""
@@ -62,6 +68,9 @@ class Backend(ABC):
 
     marks_modules: bool = False
     """Where the profiler has a `model`, also be given a range for each call of a module."""
+
+    stop_factor: float = 1
+    """The most memory that `stop` takes, as a multiple of what has been recorded. The memory budget allows for it."""
 
     def attach(self, controls: Controls) -> None:  # noqa: B027
         """Called once: as the profiler starts, or before a window that was not scheduled."""
@@ -98,8 +107,12 @@ class Backend(ABC):
         return lambda: None
 
     def can_switch(self) -> bool:
-        """Whether it is safe to start or stop at this point inside a step."""
+        """Whether it is safe to prepare, start or stop at this point."""
         return True
+
+    def stopped_early(self) -> str | None:
+        """Why the recorder has stopped by itself, if it has. Asked as each recorded step ends."""
+        return None
 
     def after_fork(self) -> None:  # noqa: B027
         """Called in a child forked while recording, which must not go on recording."""

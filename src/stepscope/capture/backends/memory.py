@@ -161,6 +161,9 @@ class MemoryBackend(Backend):
         thread, began = threading.get_native_id(), time.time_ns()
         return lambda: self._ranges.append((range.name, thread, began, time.time_ns()))
 
+    def can_switch(self) -> bool:
+        return torch_state.can_switch()
+
     def options(self) -> dict[str, Any]:
         return {"max_entries": self._max_entries, **self._flags}
 

@@ -70,8 +70,9 @@ class NsightBackend(Backend):
         self._shared.join()
         self._ends = []
         if (cuda := torch_state.runtime_in_use(("cuda",))) is not None:
-            cuda.profiler.start()
-            self._ends.append(functools.partial(_stop_cuda_profiler, cuda, cuda.current_device()))
+            with torch_state.on_the_jobs_device():
+                cuda.profiler.start()
+                self._ends.append(functools.partial(_stop_cuda_profiler, cuda, cuda.current_device()))
         self._ends.append(self._begin(Range(nsys_session.CAPTURE_RANGE)))
 
     def stop(self, folder: Path, stem: str) -> list[Path]:
@@ -107,8 +108,8 @@ class NsightBackend(Backend):
 
 
 def _stop_cuda_profiler(cuda: Any, device: int) -> None:
-    cuda.set_device(device)  # on another thread, the call would otherwise make a context on device 0
-    cuda.profiler.stop()
+    with cuda.device(device):  # the call would otherwise make a context on device 0
+        cuda.profiler.stop()
 
 
 def find_nvtx() -> Callable[[Range], EndRange]:

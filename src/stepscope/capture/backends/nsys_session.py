@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stepscope.capture.faults import optional
+from stepscope.capture.threads import signal_mask
 
 CAPTURE_RANGE = "stepscope::window"
 """The NVTX range around each window, for ``nsys --capture-range=nvtx``."""
@@ -70,7 +71,7 @@ class SharedRange:
 
         if lock is not None and _is_held_by_others(lock):
             self._waiter = threading.Thread(target=end_when_last, args=(_PATIENCE_S,), name="stepscope-nsys")
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            with contextlib.suppress(RuntimeError), signal_mask():  # the interpreter may be exiting
                 self._waiter.start()
                 return
             self._waiter = None

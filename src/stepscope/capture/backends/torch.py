@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import mmap
-import os
 import re
 import sys
 import threading
@@ -16,7 +15,7 @@ from typing import Any
 
 from stepscope._errors import UsageError
 from stepscope.capture import checks
-from stepscope.capture.backends import torch_rivals, torch_state
+from stepscope.capture.backends import kineto, torch_graphs, torch_rivals, torch_state, torch_swaps
 from stepscope.capture.backends.base import Backend, Controls, EndRange, Range, Unavailable
 from stepscope.capture.backends.nsys_session import under_nsys
 from stepscope.capture.backends.torch_ranges import Ranges
@@ -45,6 +44,7 @@ class TorchBackend(Backend):
     """
 
     name = "torch"
+    stop_factor = 9
 
     _threads_left_inside = False
     """An operator was running as a window over all threads ended. If it ends in another, torch segfaults."""
@@ -87,12 +87,14 @@ class TorchBackend(Backend):
         self._thread = 0
         self._held = Held()
         self._controls: Controls | None = None
+        self._traces_device = self._holds_tensors = self._job_swaps = False
 
     def attach(self, controls: Controls) -> None:
         self._controls = controls
         torch_rivals.listeners.append(self._give_way)
+        torch_swaps.listeners.append(self._let_go_of_tensors)
         if "torch" in sys.modules:
-            torch_rivals.watch(sys.modules["torch"])
+            _watch(sys.modules["torch"])
             # torch takes seconds to import this for its first session. Just before a window, that pause
             # would let DataLoader workers fill their queues, and hide that they are too slow.
             with optional():
@@ -101,6 +103,7 @@ class TorchBackend(Backend):
     def detach(self) -> None:
         self._controls = None
         torch_rivals.listeners.remove(self._give_way)
+        torch_swaps.listeners.remove(self._let_go_of_tensors)
         with optional():  # it needs a thread, and none starts once the interpreter is exiting
             torch_rivals.stop_retired()
 
@@ -113,7 +116,7 @@ class TorchBackend(Backend):
                 "an earlier window ended while other threads ran operators, "
                 "so torch cannot safely record all threads again"
             )
-        torch_rivals.watch(torch)
+        _watch(torch)
         torch_rivals.stop_retired()
         if torch_rivals.rival_active(torch):
             raise Unavailable(RIVAL)
@@ -124,18 +127,25 @@ class TorchBackend(Backend):
             profile_memory=options["memory"],
             experimental_config=self._experimental_config(traces_device=len(activities) > 1),
         )
-        with torch_rivals.our_session(), _quiet_kineto():
+        with torch_rivals.our_session(), kineto.starting_quietly(), torch_state.on_the_jobs_device():
             session.prepare_trace()
         # torch 2.4 makes a Python object of each event as it stops. The export does not need them.
         session.profiler._parse_kineto_results = lambda *_, **__: []
         self._session, self._started, self._displaced = session, False, False
-        self._thread = threading.get_ident()
+        self._thread, self._traces_device = threading.get_ident(), len(activities) > 1
 
     def start(self) -> None:
         torch_state.check_window_start()
         self._held = list_tensors(at_start=True) if self._options["memory"] else Held()
         if self._options["synchronize"]:
             torch_state.synchronize()
+        session = self._session
+        if self._job_swaps and (session.record_shapes or session.with_stack):
+            for holder in (session, session.profiler):
+                holder.record_shapes = holder.with_stack = False
+            if self._controls is not None:
+                self._controls.note("without shapes and stacks: torch cannot swap a tensor that they refer to")
+        self._holds_tensors = session.record_shapes or session.with_stack
         self._begin_session(operators=self._options["host"])
         TorchBackend._threads_left_inside |= self._options["all_threads"]  # until the trace shows otherwise
 
@@ -150,8 +160,7 @@ class TorchBackend(Backend):
         try:
             session.export_chrome_trace(str(path))
         finally:
-            # The session is in a cycle, so its events would stay until the collector stalls some later step.
-            session.profiler = None
+            self._free(session)
         # A failed export raises nothing.
         if not _ends_like_json(path):
             raise OSError(f"torch could not write its trace in {folder.parent}; make room there, or set TMPDIR")
@@ -168,13 +177,21 @@ class TorchBackend(Backend):
             # torch can only let go of a prepared session by running it.
             with contextlib.suppress(Unavailable):
                 self._begin_session(operators=False)
-        self._end_session()
+        self._free(self._end_session())
 
     def mark(self, range: Range) -> EndRange:
         return self._ranges.begin(range)
 
     def can_switch(self) -> bool:
         return torch_state.can_switch()
+
+    def stopped_early(self) -> str | None:
+        if self._traces_device and getattr(self._torch.autograd, "_is_kineto_stopped", bool)():
+            return (
+                "Kineto's buffers for the device filled up; record fewer steps, or raise "
+                "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in the file that KINETO_CONFIG names"
+            )
+        return None
 
     def after_fork(self) -> None:
         # The child would otherwise collect events for ever, and none of them reaches the trace.
@@ -220,7 +237,10 @@ class TorchBackend(Backend):
             self._session = None
             raise Unavailable(RIVAL)
         self._started = True
-        with contextlib.nullcontext() if operators else _without_operators(self._torch):
+        with (
+            contextlib.nullcontext() if operators else _without_operators(self._torch),
+            torch_state.on_the_jobs_device(),
+        ):
             self._session.start_trace()
 
     def _end_session(self) -> Any:
@@ -236,12 +256,32 @@ class TorchBackend(Backend):
             if recording and not self._options["all_threads"]:  # that kind is global, so the rival has ended it
                 torch_rivals.retire(self._torch, session)
         elif recording:
-            session.stop_trace()
+            # torch would wait for the current device, which the job may not use.
+            session.profiler.use_device = None
+            if self._traces_device:
+                with optional():  # after an error on the device, the session must still end
+                    torch_state.synchronize()
+            with torch_state.on_the_jobs_device():
+                session.stop_trace()
         elif self._started:
             self._torch.autograd.profiler._run_on_profiler_stop()
         self._session = None
         whole = recording and not self._displaced and session.profiler.kineto_results.trace_start_ns()
         return session if whole else None
+
+    def _free(self, session: Any) -> None:
+        """The session is in a cycle, so its events would stay until the collector stalls some later step."""
+        if session is not None:
+            session.profiler = None
+        self._holds_tensors = False
+
+    def _let_go_of_tensors(self) -> None:
+        # A job that swaps where no window could be closed first is never recorded with shapes.
+        closable = torch_state.can_switch() and threading.current_thread() is threading.main_thread()
+        self._job_swaps |= self._session is not None or not closable
+        if self._holds_tensors and (controls := self._controls) is not None:
+            close = functools.partial(controls.interrupt, torch_swaps.REASON, retry=True)
+            torch_swaps.have_done(self._thread, close, until=lambda: not self._holds_tensors)
 
     def _is_recording(self) -> bool:
         autograd = self._torch.autograd
@@ -260,6 +300,12 @@ class TorchBackend(Backend):
         if self._controls is not None:
             self._controls.interrupt(RIVAL)
         return False
+
+
+def _watch(torch: Any) -> None:
+    torch_rivals.watch(torch)
+    torch_swaps.watch(torch)
+    torch_graphs.watch(torch)
 
 
 def _device_activity(torch: Any) -> Any:
@@ -288,16 +334,3 @@ def _without_operators(torch: Any) -> Iterator[None]:
         yield
     finally:
         module._enable_profiler = enable
-
-
-@contextlib.contextmanager
-def _quiet_kineto() -> Iterator[None]:
-    """Keep Kineto's start and stop lines out of the job's output. It reads the level once, here."""
-    if "KINETO_LOG_LEVEL" in os.environ:
-        yield
-        return
-    os.environ["KINETO_LOG_LEVEL"] = "6"
-    try:
-        yield
-    finally:
-        del os.environ["KINETO_LOG_LEVEL"]

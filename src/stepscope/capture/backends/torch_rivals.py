@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepscope.capture.faults import optional
+from stepscope.capture.wrapping import hide_frame
 
 RIVAL = "the job is using one of torch's profilers itself, and torch allows one at a time"
 
@@ -66,6 +67,8 @@ def _watch(torch: Any, kind: Any, opening: str) -> None:
         _sessions.discard(session)
         return leave(session, *args, **kwargs)
 
+    hide_frame(watched_begin)
+    hide_frame(watched_exit)
     setattr(kind, opening, watched_begin)
     kind.__exit__ = watched_exit
     kind._stepscope_watches = True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepscope.capture.faults import optional
+from stepscope.capture.wrapping import hide_frame
 
 
 def watch_calls(owner: Any, name: str, before: Callable[..., object]) -> Callable[[], None]:
@@ -25,5 +26,6 @@ def watch_calls(owner: Any, name: str, before: Callable[..., object]) -> Callabl
         if getattr(owner, name) is watched:
             setattr(owner, name, original)
 
+    hide_frame(watched)
     setattr(owner, name, watched)
     return undo

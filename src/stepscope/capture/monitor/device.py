@@ -6,7 +6,8 @@ import math
 from collections import deque
 from typing import Any
 
-from stepscope.capture.backends.torch_state import runtime_in_use
+from stepscope.capture.backends.torch_graphs import in_capture
+from stepscope.capture.backends.torch_state import devices_in_use, memory_bytes, runtime_in_use
 from stepscope.capture.faults import log, pass_on_the_jobs
 from stepscope.runfolder.steplog import UNKNOWN
 
@@ -18,6 +19,28 @@ _MEMORY_EVERY_NS = 10**8
 """torch builds dozens of dictionaries for each reading."""
 
 _MOST_PENDING = 256
+
+
+class _Events:
+    """One device's events, used in turn and never freed. Freeing one aborts a forked child, such as a worker."""
+
+    def __init__(self, runtime: Any) -> None:
+        self._runtime = runtime
+        self._events: deque[Any] = deque()
+
+    def take(self) -> Any:
+        """One that no pending step still needs: each has two."""
+        if len(self._events) < 2 * _MOST_PENDING + 2:
+            import ctypes
+
+            self._events.append(self._runtime.Event(enable_timing=True))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._events[-1]))  # or the child's exit would free it
+        else:
+            self._events.rotate(-1)
+        return self._events[-1]
+
+
+_events: dict[tuple[int, int], _Events] = {}
 
 
 class Device:
@@ -40,13 +63,13 @@ class Device:
             began = self._edge
             if not self._set_edge(now):
                 return NO_MEMORY
-            if began is not None and len(self._pending) < _MOST_PENDING:
+            if began is not None and self._edge is not None:
                 self._pending.append((serial, time_ns, began, self._edge))
             self._poll()
             if now < self._next_memory:
                 return NO_MEMORY
             self._next_memory = now + _MEMORY_EVERY_NS
-            return _memory(self._runtime, self._index)
+            return memory_bytes(self._runtime, self._index) or NO_MEMORY
         except Exception as error:
             self._give_up(error)
             return NO_MEMORY
@@ -63,10 +86,11 @@ class Device:
     def _set_edge(self, now: int) -> bool:
         self._edge = None
         runtime = self._runtime or self._find(now)
-        if runtime is None or getattr(runtime, "is_current_stream_capturing", bool)():
+        if runtime is None or in_capture or getattr(runtime, "is_current_stream_capturing", bool)():
             return False
-        if runtime.__name__ == "torch.cuda":  # the others' events wait for the device or its queue when they are read
-            self._edge = runtime.Event(enable_timing=True)
+        # The others' events wait for the device or its queue when they are read.
+        if runtime.__name__ == "torch.cuda" and len(self._pending) < _MOST_PENDING:
+            self._edge = _events[id(runtime), self._index].take()
             self._edge.record(runtime.current_stream(self._index))
         return True
 
@@ -79,17 +103,15 @@ class Device:
         self.awaited = pending[0][0] if pending else math.inf
 
     def _find(self, now: int) -> Any:
-        """A device that holds tensors. An event on any other would make a context there, of hundreds of MB."""
         self._looks += 1
         self.idle_until = now + (_LOOK_EVERY_NS if self._looks > _EAGER_LOOKS else 0)
         try:
             runtime = runtime_in_use()
         except AttributeError:  # torch is still being imported
             return None
-        for index in (runtime.current_device(), *range(runtime.device_count())) if runtime is not None else ():
-            if _memory(runtime, index)[1] > 0:
-                self._runtime, self._index, self.idle_until = runtime, index, 0
-                break
+        if runtime is not None and (used := devices_in_use(runtime)):
+            self._runtime, self._index, self.idle_until = runtime, used[0], 0
+            _events.setdefault((id(runtime), used[0]), _Events(runtime))
         return self._runtime
 
     def _give_up(self, error: Exception) -> None:
@@ -98,10 +120,3 @@ class Device:
         self.awaited = math.inf
         self._pending.clear()
         log.warning("stepscope leaves the device out of its step log: %r. Training goes on.", error)
-
-
-def _memory(runtime: Any, index: int) -> tuple[int, int]:
-    stats = runtime.memory_stats_as_nested_dict(index)
-    if "reserved_bytes" not in stats:
-        return NO_MEMORY
-    return stats["allocated_bytes"]["all"]["current"], stats["reserved_bytes"]["all"]["current"]

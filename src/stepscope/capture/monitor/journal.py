@@ -12,6 +12,7 @@ from typing import Any
 
 from stepscope.capture.monitor.device import Device
 from stepscope.capture.monitor.gauges import Reading, resident_bytes
+from stepscope.capture.monitor.lasting_cost import LastingCost
 from stepscope.capture.monitor.options import MonitorOptions
 from stepscope.capture.monitor.recompiles import Recompiles
 from stepscope.capture.monitor.slowdown import Detector
@@ -48,7 +49,7 @@ class Journal:
         """The device's, when it was last read."""
         self.sampled_phases: deque[int] = deque(maxlen=400)
         self._lock = threading.Lock()
-        self._recompiles = Recompiles()
+        self._recompiles, self._lasting_cost = Recompiles(), LastingCost()
         self._places: dict[int, Tally] = {}
         self._chore_ns: Counter[int] = Counter()
         self._detectors: dict[tuple[bool, bool], Detector] = {}
@@ -105,7 +106,10 @@ class Journal:
         self.latest = row, marks
         if memory[0] != UNKNOWN:
             self.memory = memory
-        if not flags & ~_CHORE:
+        if (event := self._lasting_cost.add(row)) is not None:  # the new pace is no slowdown of the job's
+            self.writer.add_event(event)
+            self._detectors, self._main = {}, None
+        elif not flags & ~_CHORE:
             self._watch(detector, row, chore_ns)
 
     def _detector(self, trained: bool, marked: bool) -> Detector:

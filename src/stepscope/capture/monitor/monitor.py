@@ -52,6 +52,8 @@ class Monitor:
         """Of the thread that began that step."""
         self.flags = 0
         """That step's."""
+        self.unseen: int | None = None
+        """A step whose end may never be seen, though the job goes on."""
         self.undisturbed_since = 0
         """When the profiler last held the job up for long."""
         self.journal: Journal = Journal(options) if earlier is None else earlier.journal

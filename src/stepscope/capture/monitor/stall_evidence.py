@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from stepscope.capture import threads
+from stepscope.capture.backends.torch_graphs import in_capture
 from stepscope.capture.monitor.frames import current_frames
 from stepscope.runfolder.stalls import MOST_FRAMES, MOST_THREADS, Frame
 
@@ -25,7 +27,7 @@ def stack_of(thread_id: int) -> list[Frame]:
 
 
 def all_threads(first: int) -> list[dict[str, Any]]:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names = {thread.ident: thread.name for thread in threading.enumerate()} | threads.names.copy()
     stacks = {id: _frames(frame) for id, frame in current_frames().items() if id != threading.get_ident()}
     chosen = sorted(stacks, key=lambda id: id != first)[:MOST_THREADS]
     return [{"id": id, "name": names.get(id), "frames": stacks[id]} for id in chosen]
@@ -82,7 +84,7 @@ def recorder_dumps() -> Iterator[tuple[str, bytes]]:
     stacks = all(os.environ.get(name, "0").lower() in ("0", "false", "") for name in _NATIVE_STACKS)
     for recorder, function in _RECORDERS.items() if count_groups() else ():
         dump = getattr(c10d, function, None)
-        if dump is not None:
+        if dump is not None and not in_capture:  # a query of an event, on any thread, would spoil the graph
             content = dump(True, stacks, False)
             if len(content) > _MOST_DUMP_BYTES:
                 content = dump(True, False, recorder != "gloo")

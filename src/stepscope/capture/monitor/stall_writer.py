@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stepscope.capture.faults import log
 from stepscope.capture.monitor.stall_evidence import recorder_dumps
+from stepscope.capture.threads import HiddenThread
 from stepscope.runfolder.literals import masked_line
 from stepscope.runfolder.stall_frames import own_frame
 from stepscope.runfolder.stalls import Stall, dump_name, record_name
@@ -25,8 +26,8 @@ class StallWriter:
         self._folder = folder
         self._lock = threading.Lock()
         self._wanted: dict[int, tuple[Stall | None, bool]] = {}
-        self._thread: threading.Thread | None = None
-        self._asking: threading.Thread | None = None
+        self._thread: HiddenThread | None = None
+        self._asking: HiddenThread | None = None
         self._dumps: dict[int, list[str]] = {}
         self._warned = False
 
@@ -37,9 +38,7 @@ class StallWriter:
             for old in sorted(self._wanted)[:-_KEPT_LATEST]:
                 del self._wanted[old]
             if self._thread is None:
-                thread = threading.Thread(target=self._drain, name="stepscope-hang", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = HiddenThread("stepscope-hang", self._drain)
 
     def wait(self, patience_s: float) -> None:
         if (thread := self._thread) is not None:
@@ -72,8 +71,7 @@ class StallWriter:
             stall.dumps = list(names)
             write_whole(folder / record_name(number), [stall.to_json()])
             if self._asking is None or not self._asking.is_alive():
-                self._asking = threading.Thread(target=_save_dumps, args=(folder, number, names), daemon=True)
-                self._asking.start()
+                self._asking = HiddenThread("stepscope-recorder", lambda: _save_dumps(folder, number, names))
                 self._asking.join(_RECORDER_PATIENCE_S)
         if (frame := own_frame(stall.stack)) is not None:
             stall.code = masked_line(linecache.getlines(frame.file), frame.line)[:200] or None

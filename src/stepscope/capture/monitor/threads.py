@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-import threading
 import time
 from typing import TYPE_CHECKING
 
 from stepscope.capture.faults import log
 from stepscope.capture.latch import Latch
 from stepscope.capture.monitor.stopwatch import BACKWARD
+from stepscope.capture.threads import HiddenThread
 from stepscope.runfolder.steplog import OTHER
 
 if TYPE_CHECKING:
@@ -31,22 +31,24 @@ class Threads:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._stopped, self._finished = Latch(), Latch()
-        self._sampler = threading.Thread(target=self._sample, name="stepscope-monitor", daemon=True)
-        self._writer = threading.Thread(target=self._write, name="stepscope-steplog", daemon=True)
+        self._sampler: HiddenThread | None = None
+        self._writer: HiddenThread | None = None
         self._warned = False
 
     def start(self) -> None:
-        self._sampler.start()
-        self._writer.start()
+        self._sampler = HiddenThread("stepscope-monitor", self._sample)
+        self._writer = HiddenThread("stepscope-steplog", self._write)
 
     def stop(self) -> None:
         self._stopped.set()
-        _join(self._sampler, 1)
+        if self._sampler is not None:
+            self._sampler.join(1)
         try:
             self._monitor.journal.collect(None)
         finally:
             self._finished.set()
-        _join(self._writer, _STOP_PATIENCE_S)
+        if self._writer is not None:
+            self._writer.join(_STOP_PATIENCE_S)
 
     def _sample(self) -> None:
         monitor, rate = self._monitor, self._monitor.options.sample_hz
@@ -111,8 +113,3 @@ class Threads:
             self._warned = True
         except Exception as error:
             self._monitor.fail(error)
-
-
-def _join(thread: threading.Thread, patience_s: float) -> None:
-    if thread.is_alive() and thread is not threading.current_thread():  # a finalizer may stop the profiler
-        thread.join(patience_s)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from stepscope.capture.latch import Latch
 from stepscope.capture.monitor import stall_evidence
 from stepscope.capture.monitor.gil_timer import GilTimer
 from stepscope.capture.monitor.stall_writer import StallWriter
+from stepscope.capture.threads import HiddenThread
 from stepscope.runfolder.stall_frames import is_idle, own_frame
 from stepscope.runfolder.stalls import FAILED, RECOVERED, STOPPED, Stall, parse_stacks
 from stepscope.runfolder.steplog import OTHER, PHASES
@@ -54,7 +54,6 @@ class Watchdog:
         self._monitor = monitor
         self._writer = StallWriter(monitor.folder)
         self._stopping = Latch()
-        self._thread = threading.Thread(target=self._run, name="stepscope-watchdog", daemon=True)
         self._step: _Step | None = None
         self._records = self._groups = 0
         self._timeout_s: float | None = None
@@ -64,14 +63,13 @@ class Watchdog:
 
     def start(self) -> None:
         self._timer = GilTimer()
-        self._thread.start()
+        self._thread = HiddenThread("stepscope-watchdog", self._run)
 
     def stop(self) -> None:
         error = sys.exc_info()[1]
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self._ending = FAILED
         self._stopping.set()
-        self._timer.stop()
         self._thread.join(_STOP_PATIENCE_S)
 
     def _run(self) -> None:
@@ -85,28 +83,27 @@ class Watchdog:
                 busy_s = time.process_time()
                 self._look(now_s, now_s - then_s, absent_s if paused else 0.0)
                 pause_s, then_s = self._set_timer(), now_s
-            self._take_stuck_gil(time.perf_counter())
+            self._take_stuck_gil(time.perf_counter(), then_s)
             self._close(time.perf_counter())
         except Exception as error:
-            self._timer.cancel()
             log.warning("stepscope stopped watching for hangs: %r. Training goes on.", error)
         finally:
-            self._timer.cancel()
+            self._timer.close()
         self._writer.wait(_STOP_PATIENCE_S)
-        self._timer.close()
 
     def _set_timer(self) -> float:
         """Return how long to sleep."""
         monitor, timer = self._monitor, self._timer
         soonest_s = min(monitor.options.hang_seconds, self._before_timeout_s())
         if timer.usable and not timer.is_open(monitor.thread_id) and not self._stopping.is_set:
-            timer.cancel()  # storage may stall, and our silence would pass for a stuck GIL
+            timer.close()  # storage may stall, and our silence would pass for a stuck GIL
             try:
                 if (folder := monitor.folder()) is None:
                     return _QUICK_S
                 timer.open(folder, monitor.thread_id, max(soonest_s, 1.0))
             except OSError:
                 timer.usable = False
+                timer.close()
         timer.put_back(max(soonest_s, 1.0))
         return min(max(soonest_s / 20, _QUICK_S), _SLOW_S if self._groups else _SLOW_S / 2)
 
@@ -123,7 +120,7 @@ class Watchdog:
         groups = stall_evidence.count_groups()
         if groups != self._groups or now_s > self._timeout_read_s + 30:
             self._groups, self._timeout_s, self._timeout_read_s = groups, stall_evidence.shortest_timeout_s(), now_s
-        if self._take_stuck_gil(now_s):
+        if self._take_stuck_gil(now_s, now_s - since_s):
             return
         current = self._monitor.current
         if current is None:
@@ -136,7 +133,7 @@ class Watchdog:
         if lasted_s < min(self._monitor.options.hang_seconds, self._before_timeout_s()) / 2:
             return
         stack = stall_evidence.stack_of(self._monitor.thread_id)
-        if is_idle(stack):
+        if is_idle(stack) or step.number == self._monitor.unseen:
             step.excused_s += min(since_s, lasted_s)
             if step.stall is not None:
                 step.stall, step.renew_at_s = None, 0.0
@@ -169,7 +166,7 @@ class Watchdog:
         if lasted_s >= stall.limit_s and not (step.announced or stall.moving) and frame and self._warnings < 3:
             step.announced, self._warnings = True, self._warnings + 1
             message = "stepscope: step %s has taken %.0f s, and is at %s(%d). stepscope report says who waits for whom."
-            threading.Thread(target=log.warning, args=(message, step.number, lasted_s, *frame[:2]), daemon=True).start()
+            HiddenThread("stepscope-log", lambda: log.warning(message, step.number, lasted_s, *frame[:2]))
 
     def _stall_of(self, step: _Step) -> Stall:
         if step.stall is None:
@@ -180,25 +177,26 @@ class Watchdog:
         step.stall.lasted_s, step.stall.seen_ns, step.stall.timeout_s = step.lasted_s, time.time_ns(), self._timeout_s
         return step.stall
 
-    def _take_stuck_gil(self, now_s: float) -> bool:
-        """Turn what the timer wrote into a record, now that the GIL is free."""
-        due_s, stacks = now_s + self._timer.left_s, self._timer.take_stacks()
-        if not stacks or any(file in stacks for file in _OWN_WORK):
+    def _take_stuck_gil(self, now_s: float, then_s: float) -> bool:
+        """Turn what the timer wrote into a record, now that the GIL is free. It was last put back at `then_s`."""
+        stacks = self._timer.take_stacks()
+        threads, silent_s = parse_stacks(stacks)
+        if not threads or any(file in stacks for file in _OWN_WORK):
             return False
         current = self._monitor.current
-        if current is not None and current[1] / 1e9 < due_s:
+        if current is not None and current[1] / 1e9 < then_s + silent_s:
             step = self._follow(current, now_s)
         else:  # the step has ended since, or the GIL was held between steps
             longest_s = max(self._durations(), default=0) / 1e9
             if self._step is None or self._step.stall is None:
-                if longest_s < self._timer.seconds:
+                if longest_s < silent_s:
                     return False
                 self._step = _Step(None, now_s - longest_s, ())
             step = self._step
         step.lasted_s = max(now_s - step.started_s - step.excused_s, 0.0)
         stall = self._stall_of(step)
-        stall.threads, stall.holds_gil, stall.moving = parse_stacks(stacks)[0], True, False
-        step.renew_at_s = step.lasted_s + max(self._timer.seconds, _SLOW_S)
+        stall.threads, stall.holds_gil, stall.moving = threads, True, False
+        step.renew_at_s = step.lasted_s + max(silent_s, _SLOW_S)
         self._writer.put(self._records, stall)
         return True
 

@@ -1,0 +1,81 @@
+"""Has the main thread do something that only it can, while it is in code that calls nothing of ours."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from stepscope.capture.faults import optional
+from stepscope.capture.sigterm import NativeAction
+from stepscope.capture.wrapping import never_compile
+
+
+class _Errand:
+    """Python runs it between two bytecodes, as it does a signal handler, and no call of the job's is interrupted.
+
+    The pending call is `PyObject_IsTrue`. Unlike a ctypes callback, that passes on Ctrl-C.
+    """
+
+    work: Callable[[], object] | None = None
+
+    def __bool__(self) -> bool:
+        work, self.work = self.work, None
+        frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+        compiler = frames and frames.set_eval_frame(None)
+        try:
+            if work is not None and not _holds_a_lock(sys._getframe().f_back):
+                work()
+        finally:
+            if frames:
+                frames.set_eval_frame(compiler)
+        return False
+
+
+_errand = _Errand()
+
+
+def _holds_a_lock(interrupted: FrameType | None) -> bool:
+    """One that the work may need. The caller then has to ask again."""
+    module = "" if interrupted is None else str(interrupted.f_globals.get("__name__"))
+    starting_threads: Any = threading._active_limbo_lock  # type: ignore[attr-defined]
+    return module.startswith(("stepscope.capture", "tempfile")) or starting_threads._is_owned()
+
+
+def call_soon(thread: int, work: Callable[[], object], *, wake: bool = False) -> None:
+    """Replaces any call that is still waiting. Does nothing unless `thread` is the main thread.
+
+    With `wake`, that thread also does the work if it is waiting for a lock, a queue or another thread.
+    """
+    if thread != threading.main_thread().ident:
+        return
+    waiting, _errand.work = _errand.work, work
+    if waiting is None:
+        with optional():
+            import ctypes
+
+            never_compile(_Errand.__bool__)
+            api = ctypes.pythonapi
+            if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_errand)):
+                _errand.work = None
+    if wake and _errand.work is not None:
+        with optional():
+            _wake(thread)
+
+
+def _wake(thread: int) -> None:
+    """Such a wait runs pending calls when a handled signal interrupts it. This one is ignored by default."""
+    import ctypes
+
+    libc, earlier = ctypes.CDLL(None), NativeAction(signal.SIGURG)
+    try:
+        libc.signal(int(signal.SIGURG), libc.getpid)
+        signal.siginterrupt(signal.SIGURG, True)
+        signal.pthread_kill(thread, signal.SIGURG)
+        time.sleep(0.01)
+    finally:
+        earlier.restore()

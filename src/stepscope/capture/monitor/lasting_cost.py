@@ -1,0 +1,52 @@
+"""Compares the pace on the two sides of the first window. A tracer may stay attached, and slow every later step."""
+
+from __future__ import annotations
+
+from collections import deque
+from statistics import median_low, quantiles
+from typing import Any
+
+from stepscope.runfolder.steplog import LASTING_COST, LEAST_LASTING_RISE, PACED_FIELDS, Flag, Row
+
+_LEAST_BEFORE, _MOST_BEFORE, _AFTER = 5, 32, 10
+_MOST_RISE = 1.0
+"""Tracers are reported to cost 10% to 20%. A step that doubles has another cause."""
+
+
+class LastingCost:
+    def __init__(self) -> None:
+        self._before: deque[Row] = deque(maxlen=_MOST_BEFORE)
+        self._after: list[Row] | None = None
+        """None until the window."""
+
+    def add(self, row: Row) -> dict[str, Any] | None:
+        """Returns the log's event, once, if steps have become slower."""
+        if self._after is None and row.flags & (Flag.RECORDED | Flag.DISTURBED):
+            self._after = []
+        if row.flags:
+            return None
+        if self._after is None:
+            self._before.append(row)
+        elif len(self._after) < _AFTER:
+            self._after.append(row)
+            if len(self._after) == _AFTER and len(self._before) >= _LEAST_BEFORE:
+                return _compare(list(self._before), self._after)
+        return None
+
+
+def _compare(before: list[Row], after: list[Row]) -> dict[str, Any] | None:
+    (_, usual, usual_top), (slow_bottom, slow, _) = (quantiles(map(_exposed_ns, side)) for side in (before, after))
+    rise, step_ns = slow - usual, median_low(row.duration_ns for row in before)
+    if not LEAST_LASTING_RISE * step_ns <= rise < _MOST_RISE * step_ns or slow_bottom - usual_top < rise / 2:
+        return None
+    event: dict[str, Any] = {"kind": LASTING_COST, "time_ns": after[-1].end_ns}
+    event |= {"serial": before[-1].serial + 1, "step": before[-1].step + 1, "before_ns": step_ns, "rise_ns": int(rise)}
+    for name in PACED_FIELDS:
+        earlier, later = (median_low(getattr(row, name) for row in side) for side in (before, after))
+        event[name] = min(max(later - earlier, 0), int(rise)) if earlier >= 0 else 0
+    return event
+
+
+def _exposed_ns(row: Row) -> int:
+    """The part of a step that a tracer could slow. A loader's workers often use up their lead at about this time."""
+    return row.duration_ns - sum(max(ns, 0) for ns in (row.data_ns, row.gc_ns, row.compile_ns))
