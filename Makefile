@@ -63,6 +63,7 @@ bench: $(READY) $(PEER)/.ready
 	$(BIN)/python benchmarks/label_cost.py
 	$(BIN)/python benchmarks/window_cost.py
 	$(BIN)/python benchmarks/monitor_cost.py
+	$(BIN)/python benchmarks/lasting_cost.py
 	$(MAKE) faults
 	$(BIN)/python benchmarks/diff_accuracy.py
 

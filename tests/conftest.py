@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from stepscope.capture import active
 
+pytest.register_assert_rewrite("support.harmless")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
