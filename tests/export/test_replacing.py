@@ -23,6 +23,7 @@ WRITERS = {
     "summary.json": "analyse in -o out",
     "tables.db": "analyse in -o out --export-type db --export-type text",
 }
+QUICK = ("page.html", "summary.json")
 
 
 @pytest.fixture
@@ -46,7 +47,9 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.heavy] * ("t." in name)) for name in WRITERS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name not in QUICK)) for name in WRITERS]
+)
 def test_a_file_of_the_users_and_a_changed_output_need_force_and_a_rerun_does_not(command, tmp_path, name):
     path = tmp_path / "out" / name
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -29,6 +30,7 @@ class Headings(NamedTuple):
         return [name for name in needed if heading_key(name) not in keys]
 
 
+@functools.lru_cache(maxsize=1024)
 def heading_key(name: str) -> str:
     """The same for every spelling of one heading."""
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())

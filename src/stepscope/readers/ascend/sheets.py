@@ -12,10 +12,12 @@ from stepscope.readers.ascend.records import Records
 from stepscope.readers.ascend.sorts import find_headings
 from stepscope.readers.stream import TextStream
 from stepscope.trace.notices import Notice, counted
-from stepscope.trace.sql import fetch_row, literal, literals, source
+from stepscope.trace.sql import Connection, fetch_row, literal, literals, source
 
 _MAX_ROW_BYTES = 16 << 20
 _COLLECTIVE = "coalesce(starts_with(name, 'hcom') AND core IN ('HCCL', 'COMMUNICATION'), false)"
+_GROUPS = {".": r"([,\pZ]\d{3})+(\.\d+)?", ",": r"([.\pZ]\d{3})+(,\d+)?", None: r"(\D\d{3}){2,}|\pZ\d{3}"}
+"""What follows the leading digits of a number with separators of thousands, by its column's decimal mark."""
 
 _NOT_METRICS = {
     *("Step Id", "Device_id", "Model ID", "Task ID", "Stream ID", "Context ID", "Infer ID", "Model Name", "Name"),
@@ -36,7 +38,7 @@ class _Sheet:
             for block in itertools.chain([start[self.headings.offset :]], blocks):
                 file.write(block.replace(b"\r", b"\n"))  # blank lines are skipped
         delimiter, cells = self.headings.delimiter, [f"c{number}" for number in range(len(self.headings.names))]
-        self._connection, self._decimal_commas = records.connection, delimiter != ","
+        self._decimal_commas = delimiter != ","
         columns = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
         records.connection.execute(
             f"""COPY (SELECT row_number() OVER () AS id, * FROM read_csv(
@@ -51,6 +53,7 @@ class _Sheet:
         records.connection.execute("DROP TABLE reject_errors; DROP TABLE reject_scans")
         plain.unlink()
         self.rows = f"read_parquet({source([rows])})"
+        self._marks = _decimal_marks(records.connection, self.rows)
         self.faults = [f"left out {counted(lost, 'damaged row')}"] if lost else []
         self.faults += [stream.damage] if stream.damage else []
 
@@ -60,13 +63,13 @@ class _Sheet:
 
     def number(self, *headings: str) -> str:
         text = self.text(*headings)
-        mark = self._decimal_mark(text)
-        # Without a mark to go by, one point or comma alone may be either.
-        groups = {".": r"([,\pZ]\d{3})+(\.\d+)?", ",": r"([.\pZ]\d{3})+(,\d+)?", None: r"(\D\d{3}){2,}|\pZ\d{3}"}[mark]
-        ungrouped = f"replace(regexp_replace({text}, '[^0-9{mark or ''}]', '', 'g'), ',', '.')"
-        plain = f"replace({text}, ',', '.')" if mark == "," else self._digits(*headings)
-        return rf"""try_cast(CASE WHEN regexp_full_match({text}, '\d{{1,3}}({groups})') THEN {ungrouped}
-            ELSE {plain} END AS DOUBLE)"""
+        mark = self._marks.get(f"c{self.headings.place_of(*headings)}")
+        ungrouped = rf"""CASE WHEN regexp_full_match({text}, '\d{{1,3}}({_GROUPS[mark]})')
+            THEN replace(regexp_replace({text}, '[^0-9{mark or ""}]', '', 'g'), ',', '.') END"""
+        if mark == ",":
+            return f"try_cast(coalesce({ungrouped}, replace({text}, ',', '.')) AS DOUBLE)"
+        plain = text if mark else self._digits(*headings)
+        return f"coalesce(try_cast({plain} AS DOUBLE), try_cast({ungrouped} AS DOUBLE))"
 
     def whole(self, *headings: str, times: int = 1) -> str:
         return f"try_cast({self.number(*headings)} * {times} AS BIGINT)"
@@ -88,15 +91,19 @@ class _Sheet:
     def _digits(self, *headings: str) -> str:
         return f"replace({self.text(*headings)}, ',', '.')" if self._decimal_commas else self.text(*headings)
 
-    def _decimal_mark(self, text: str) -> str | None:
-        """A column's, where its first rows show one that cannot be a separator of thousands."""
-        shown = (
-            rf"bool_or(regexp_matches({text}, '^(0|\d{{4,}}|\d.*\D\d{{3}}){mark}\d+$|{mark}(\d\d?|\d{{4,}})$')"
-            rf" AND NOT regexp_matches({text}, '{mark}.*{mark}'))"
-            for mark in ("[.]", ",")
-        )
-        point, comma = fetch_row(self._connection, f"SELECT {', '.join(shown)} FROM (FROM {self.rows} LIMIT 2048)")
-        return None if point == comma else "." if point else ","
+
+def _decimal_marks(connection: Connection, rows: str) -> dict[str, str]:
+    """Of each column whose first rows show one mark, in a place where it cannot be a separator of thousands."""
+    shown = (
+        rf"""bool_or(regexp_matches(cell, '^(0|\d{{4,}}|\d.*\D\d{{3}}){mark}\d+$|{mark}(\d\d?|\d{{4,}})$')
+            AND NOT regexp_matches(cell, '{mark}.*{mark}')) AS {name}"""
+        for name, mark in (("point", "[.]"), ("comma", ","))
+    )
+    cells = f"UNPIVOT (SELECT * EXCLUDE (id) FROM {rows} LIMIT 512) ON COLUMNS(*) INTO NAME place VALUE written"
+    found = connection.execute(
+        f"SELECT place, {', '.join(shown)} FROM (SELECT place, trim(written) AS cell FROM ({cells})) GROUP BY place"
+    )
+    return {place: "." if point else "," for place, point, comma in found.fetchall() if point != comma}
 
 
 def read_kernels(path: Path, records: Records) -> list[Notice]:
