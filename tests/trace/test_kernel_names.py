@@ -35,6 +35,8 @@ OTHERS = [
     ("void cutlass::Kernel2<cutlass_80_simt_sgemm_128x64_8x5_nn_align1>(T1::Params)", "products", "fp32"),
     ("void cutlass::Kernel<cutlass_80_tensorop_d884gemm_64x32_16x4_nn_align1>(Params)", "products", "fp64"),
     ("sm90_xmma_gemm_e4m3bf16_e4m3f32_f32_tn_n_tilesize128x128x128", "products", "fp8"),
+    ("cutlass3x_sm100_tensorop_s128x128x8gemm_f32_f32_f32_f32_f32_128x128x32_0_tnn_align4", "products", "tf32"),
+    ("void at::native::detail::chunk_cat_cuda_kernel<float, c10::BFloat16>(char**)", "elementwise", "bf16"),
     ("nvjet_tst_192x208_64x4_1x1_h_bz_coopB_bias_TNT", "products", "bf16"),
     ("nvjet_hsh_128x256_64x4_2x1_v_bz_coopA_TNT", "products", "fp16"),
     ("nvjet_sm100_qqtst_128x256_128x6_2x1_2cta_v_bz_bias_TNT", "products", "fp8"),

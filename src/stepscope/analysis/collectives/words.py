@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from functools import lru_cache
 
 UNKNOWN = "unknown"
 _OPERATIONS = {
@@ -28,6 +29,7 @@ END_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 NEED_ALL = (*END_TOGETHER, "all_to_all")
 SAME_SIZE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "send", "recv")
 
+_MOST_RANKS = 2**20
 _WIDTHS = (
     (16, "complexdouble|complex<double"),
     (8, "double|long|int64|float64|complex"),
@@ -70,11 +72,22 @@ def elements_of(shapes: str | None) -> int | None:
     return total if 0 < total < 2**56 else None
 
 
-def ranks_of(text: str | None) -> tuple[int, ...] | None:
-    """None if the list is absent, or was shortened."""
-    ranks = listed(text)
+@lru_cache(maxsize=256)
+def ranks_of(text: str | None, size: int | None = None) -> tuple[int, ...] | None:
+    """torch shortens a list of over 30, with or without its last rank. It is whole again if its stride is even."""
+    start, cut, end = (text or "").partition(", ...")
+    ranks = listed(f"{start}]" if cut else text)
     whole = tuple(rank for rank in ranks if isinstance(rank, int))
-    return whole if whole and len(whole) == len(ranks) else None
+    if not whole or len(whole) != len(ranks):
+        return None
+    if not cut:
+        return whole
+    stride, last = whole[1] - whole[0] if len(whole) > 1 else 0, re.search("[0-9]{1,9}", end)
+    if stride < 1 or not (size or last):
+        return None
+    group = range(whole[0], int(last[0]) + 1 if last else whole[0] + stride * (size or 0), stride)
+    fits = tuple(group[: len(whole)]) == whole and size in (None, len(group)) and len(group) <= _MOST_RANKS
+    return tuple(group) if fits and (not last or group[-1] == int(last[0])) else None
 
 
 def bus_factor(operation: str, size: int) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepscope.readers.labels import IS_COLLECTIVE_KERNEL
 from stepscope.runfolder.labels import ESCAPE_PREFIX
 from stepscope.trace.sql import lookup
 
@@ -13,9 +14,8 @@ _CONTROL = (
 )
 _TRANSFER = "^(MEMCPY(_[A-Z_]+)?|REDUCE_ASYNC(_V2)?|SDMA(_SQE)?|PCIE_DMA(_SQE)?|Memcpy|Reduce[ _]Inline)$"
 _CORES = "^(AI_|AIC|AIV|MIX_|KERNEL_|DSA|DVPP|FFTS|SIMT)"
-_COMMUNICATES = "^(?i:hcom|hccl)|(Aicpu|Aiv)Kernel$"
 
-TASK_SORT = f"""CASE WHEN regexp_matches(name, '{_COMMUNICATES}') OR type IN ('HCCL', 'COMMUNICATION')
+TASK_SORT = f"""CASE WHEN {IS_COLLECTIVE_KERNEL} OR type IN ('HCCL', 'COMMUNICATION')
         OR core IN ('HCCL', 'COMMUNICATION') THEN 'communication'
     WHEN listed THEN 'kernel'
     WHEN regexp_matches(name, '{_CONTROL}') THEN 'control'
