@@ -25,6 +25,7 @@ def diff(
     before: Runs,
     after: Runs,
     *,
+    step_range: str | None = None,
     device: str | None = None,
     peak_tflops: PeakOption = None,
     model_flops: float | None = None,
@@ -37,7 +38,7 @@ def diff(
     Args:
         before, after: A run folder, a trace file, a folder of one job's traces, a folder of several runs, or a list.
         device, peak_tflops, model_flops: As for `Run.report`.
-        jobs, ray: As for `load`.
+        step_range, jobs, ray: As for `load`.
 
     Raises:
         StepscopeError: If a run cannot be read, or has neither steps nor memory.
@@ -46,7 +47,9 @@ def diff(
     sides = [_paths(side) for side in (before, after)]
     told = progress or (lambda label, done, total: None)
     executor = choose_executor(jobs, ray)
-    was, now = ([run for path in paths for run in runs_in(path, options, told, executor)] for paths in sides)
+    was, now = (
+        [run for path in paths for run in runs_in(path, options, told, executor, step_range)] for paths in sides
+    )
     memory = compare_memory(*([(name, job) for name, _, job in runs] for runs in (was, now)))
     try:
         return build_diff([measure_run(*run) for run in was], [measure_run(*run) for run in now], memory)
@@ -56,18 +59,20 @@ def diff(
     return build_memory_diff(memory, *([job for _, _, job in runs] for runs in (was, now)))
 
 
-def runs_in(path: Path, options: FlopOptions, progress: Progress, executor: Executor) -> list[tuple[str, Dataset, Job]]:
+def runs_in(
+    path: Path, options: FlopOptions, progress: Progress, executor: Executor, step_range: str | None = None
+) -> list[tuple[str, Dataset, Job]]:
     inside = sorted(each for each in path.iterdir() if not each.name.startswith(".")) if path.is_dir() else []
     if run_folders := [each for each in inside if each.is_dir() and any(each.glob(f"*/{MANIFEST_NAME}"))]:
-        return [run for each in run_folders for run in runs_in(each, options, progress, executor)]
-    dataset = open_dataset([path], None, progress, executor)
+        return [run for each in run_folders for run in runs_in(each, options, progress, executor, step_range)]
+    dataset = open_dataset([path], None, progress, executor, step_range)
     job = with_log(analyse(dataset, Grouping(), None, progress, options), progress, executor)
     sources = [capture.source for capture in dataset.captures]
     parts = [each for each in inside if any(source.is_relative_to(each) for source in sources)]
     if is_blend(job) and len(parts) > 1:
         if len(job.ranks) > 1 and not all(each.is_dir() for each in parts):
             raise InputError(f"{path}: these are the ranks of several runs; give each run a folder of its own")
-        return [run for each in parts for run in runs_in(each, options, progress, executor)]
+        return [run for each in parts for run in runs_in(each, options, progress, executor, step_range)]
     return [(str(path), dataset, job)]
 
 

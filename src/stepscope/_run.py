@@ -30,11 +30,17 @@ class Run:
     """Traces that have been read, and the step logs beside them. Get one from `load`."""
 
     def __init__(
-        self, dataset: Dataset, progress: Progress, paths: Sequence[Path] = (), attempt: int | None = None
+        self,
+        dataset: Dataset,
+        progress: Progress,
+        paths: Sequence[Path] = (),
+        attempt: int | None = None,
+        step_range: str | None = None,
     ) -> None:
         self._dataset = dataset
         self._progress = progress
-        self._opened = paths, attempt
+        given = {"--attempt": attempt, "--step-range": step_range}
+        self._opened = paths, [str(word) for pair in given.items() if pair[1] is not None for word in pair]
 
     def __repr__(self) -> str:
         return f"<stepscope.Run: {len(self._dataset.captures)} captures of {len(self.ranks)} ranks>"
@@ -129,6 +135,7 @@ def query_with_warnings(
 def load(
     *paths: str | os.PathLike[str],
     attempt: int | None = None,
+    step_range: str | None = None,
     progress: Progress | None = None,
     jobs: int | None = None,
     ray: str | None = None,
@@ -137,6 +144,8 @@ def load(
 
     Args:
         attempt: Which launch to read from a run folder that holds several, from 1. The latest by default.
+        step_range: The ranges that are steps, in place of the marked or inferred ones: a name, a shell pattern such as
+            ``"Batch *"``, or a regular expression.
         progress: Called now and then with a label, the amount done, and the total.
         jobs: How many processes work on the ranks, now and for the Run's methods. By default this one does, or a
             pool if that pays. With `ray`, the most tasks at once.
@@ -149,4 +158,5 @@ def load(
         raise UsageError("load takes one or more paths, as in load('runs/a') or load(*files)")
     told = progress or (lambda label, done, total: None)
     expanded = [Path(os.path.expanduser(path)) for path in paths]
-    return Run(open_dataset(expanded, attempt, told, choose_executor(jobs, ray)), told, expanded, attempt)
+    dataset = open_dataset(expanded, attempt, told, choose_executor(jobs, ray), step_range)
+    return Run(dataset, told, expanded, attempt, step_range)

@@ -138,8 +138,9 @@ def test_traces_that_lack_kernels_blame_no_host(name, warning):
 @pytest.mark.parametrize(
     ("name", "cause"), [("mi300-resnet18-train", "allocator"), ("nsys-2gpu/mfu_2gpu_before.sqlite", "after_sync")]
 )
-def test_traces_without_steps_still_explain_their_idle_time(name, cause):
+def test_traces_without_markers_still_explain_their_idle_time(name, cause):
     for rank in report(name)["ranks"]:
         causes = rank["idle"]["causes_ms"]
         assert max(causes, key=causes.get) == cause
-        assert sum(causes.values()) == pytest.approx(rank["device_time"]["idle_ms"])
+        idle = sum(ms for part, ms in rank["step_time"]["breakdown_ms"].items() if part.startswith("idle"))
+        assert sum(causes.values()) == pytest.approx(idle)

@@ -101,7 +101,7 @@ def test_rates_are_of_complete_steps_at_the_devices_pace(tmp_path):
     flops = flops_of(gpu_trace(tmp_path / "c.json", [*tera(10, 100, 2000), cut, *tera(10_010, 10_100, 2000)]))
     assert (flops.executed, flops.tflop_per_step, flops.tflops_per_s) == (2 * TERA, 1, 100)
     stepless = flops_of(gpu_trace(tmp_path / "d.json", tera(10, 100, 2000), steps=[]))
-    assert (stepless.executed, stepless.mfu, stepless.tflops_per_s) == (TERA, None, None)
+    assert (stepless.executed, stepless.tflops_per_s) == (TERA, pytest.approx(1 / 2090e-6))
 
 
 def test_devices_ranks_and_work_that_is_not_the_steps(tmp_path):

@@ -114,7 +114,8 @@ def test_device_work_belongs_to_the_step_that_launched_it(trace):
 def test_a_host_that_runs_ahead_does_not_pass_for_the_step_time(trace):
     launches = [each for n in range(3) for each in (step(n, 10 * n, 10), launch(n, 10 * n))]
     report = report_of(trace(*launches, *(kernel("gemm", 50 * n + 1, 50, n) for n in range(3))))
-    assert (report["step_time"]["mean_ms"], report["step_time"]["device_paced_ms"]) == (0.01, 0.05)
+    times = [report["step_time"][key] for key in ("mean_ms", "device_paced_ms", "host_ms")]
+    assert times == pytest.approx([0.05, 0.05, 0.01])
     assert kinds(report) == ["host_runs_ahead"]
 
 
@@ -185,9 +186,9 @@ def test_erased_names_are_not_one_hot_spot(trace):
     assert kinds(report_of(path)) == ["erased_names"]
 
 
-def test_without_steps_the_figures_per_step_are_unknown(trace):
+def test_a_trace_in_which_nothing_repeats_is_one_step(trace):
     report = report_of(trace(label(LOADER, 0, 60), op("aten::mm", 60, 40)))
-    assert (report["step_time"], report["findings"], kinds(report)) == (None, [], ["no_steps"])
+    assert (report["step_time"]["mean_ms"], report["findings"], kinds(report)) == (0.1, [], ["no_steps"])
     assert in_us(report["trace_breakdown_ms"]) == {"data": 60, "other": 40}
 
 

@@ -173,16 +173,16 @@ def test_idle_time_on_a_rank_that_others_keep_waiting_returns_nothing(tmp_path):
     assert device_kinds(report_of(tmp_path / "0.json")) == ["host_sync"]
 
 
-def test_without_steps_or_with_holes_nothing_is_found_and_the_reason_is_given(tmp_path):
+def test_markers_are_not_needed_but_with_holes_nothing_is_found_and_the_reason_is_given(tmp_path):
     events = steps_of(small_kernels(50))
     stepless = report_of(write(tmp_path / "a.json", [each for each in events if "Step" not in each["name"]]))
     holed = report_of(
         write(tmp_path / "b.json", [each for each in events if each["cat"] != "kernel" or each["ts"] < 3e4])
     )
 
-    for report, reason in ((stepless, "no complete step"), (holed, "not whole")):
-        (check,) = (each for each in report["checks"] if each["kind"] == "launch_bound")
-        assert report["findings"] == [] and reason in check["unavailable"]
-    idle, device = (stepless["ranks"][0][key] for key in ("idle", "device_time"))
-    assert (idle["steps"], idle["total_ms"]) == (0, pytest.approx(device["idle_ms"]))
+    (check,) = (each for each in holed["checks"] if each["kind"] == "launch_bound")
+    assert holed["findings"] == [] and "not whole" in check["unavailable"]
+    marked = report_of(write(tmp_path / "c.json", events))
+    shares = [only(report, "launch_bound")["cost_share"] for report in (stepless, marked)]
+    assert shares[0] == pytest.approx(shares[1], rel=0.02)
     assert [holed["ranks"][0][key] for key in ("idle", "launches", "critical_path")] == [None] * 3

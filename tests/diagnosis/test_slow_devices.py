@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 from support import kinds, report_of
-from support.lockstep import by_kind, notes_of, write_cpu_traces, write_gpu_traces, write_logs
+from support.lockstep import by_kind, write_cpu_traces, write_gpu_traces, write_logs
 from support.steplog import ITEM, LOAD, MODEL, write_job
 
 from stepscope.runfolder.steplog import Name
@@ -102,8 +102,12 @@ def test_code_on_all_ranks_does_not_explain_one_rank_s_slow_layers(tmp_path):
 
 
 @pytest.mark.parametrize("windows", [1, 2])
-def test_traces_without_steps_give_a_late_rank_no_cost(tmp_path, windows):
+def test_traces_without_markers_show_a_late_rank_too(tmp_path, windows):
     for window in range(windows):
         write_gpu_traces(tmp_path, 3, 10 + 50 * window, computing(100, 60), marked=False)
     report = report_of(tmp_path)
-    assert report["findings"] == [] and "mark steps for a verdict" in notes_of(report)
+    (finding,) = report["findings"]
+    write_gpu_traces(tmp_path / "marked", 3, 10, computing(100, 60))
+    (marked,) = report_of(tmp_path / "marked")["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("straggler", [2])
+    assert finding["cost_share"] == pytest.approx(marked["cost_share"], rel=0.05)

@@ -6,7 +6,7 @@ import os
 import shutil
 
 import pytest
-from support import ROOT, cli, kernel, op, step, write
+from support import ROOT, cli, op, step, write
 from support.export import comparable, query, report_without_files, tables_of, training, write_job
 
 import stepscope
@@ -133,9 +133,9 @@ def test_bad_options_are_refused_and_nothing_is_written(run, tmp_path, name, opt
     assert not list(tmp_path.iterdir())
 
 
-def test_steps_cannot_be_chosen_where_none_are_marked(tmp_path):
-    with pytest.raises(stepscope.StepscopeError, match="marks no steps"):
-        stepscope.load(write(tmp_path / "t.json", [kernel("k", 0, 1)])).export(tmp_path / "a.db", steps=0)
+def test_steps_cannot_be_chosen_where_there_are_none(tmp_path):
+    with pytest.raises(stepscope.StepscopeError, match="has no steps"):
+        stepscope.load(write(tmp_path / "t.json", [])).export(tmp_path / "a.db", steps=0)
 
 
 def test_no_input_or_other_recording_is_overwritten(tmp_path):

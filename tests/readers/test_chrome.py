@@ -138,4 +138,4 @@ def test_arguments_and_names_that_only_look_special_are_not(tmp_path):
             half("X", number * 100, name, dur=dur, cat="trace", args=args) for name, dur in (("a", 9), ("b", 99))
         ]
     report = report_of(write(tmp_path / "t.json", events))
-    assert [[each["duration_ms"] for each in rank["steps"]] for rank in report["ranks"]] == [[0.099, 0.099]]
+    assert [[each["duration_ms"] for each in rank["steps"]] for rank in report["ranks"]] == [[0.099, 0.1]]

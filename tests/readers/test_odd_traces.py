@@ -47,7 +47,7 @@ def test_all_three_events_survive(number, name, warnings):
     [
         (11, [[100]], ["truncated"]),
         (17, [[]], ["no_events"]),
-        (18, [[]], ["no_steps"]),
+        (18, [[60]], ["no_steps"]),
         (19, [[1000, 1000]], ["empty_steps"]),
         (20, [[100]], ["cut_off_ranges"]),
         (21, [[100]], ["erased_names"]),

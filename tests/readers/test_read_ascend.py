@@ -364,4 +364,4 @@ def test_the_roles_of_a_verl_job_are_captures_of_one_rank():
     loaded = Loaded(TRACES / "ascend-verl-excerpts" / "mstx")
     assert loaded.rows("SELECT rank, count(*) FROM captures GROUP BY 1") == [(0, 4)]
     assert loaded.report["ranks"][0]["device_time"] is None
-    assert set(kinds(loaded.report)) == {"unread_events", "no_device_events", "no_steps"}
+    assert set(kinds(loaded.report)) == {"unread_events", "no_device_events"}

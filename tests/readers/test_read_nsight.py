@@ -170,19 +170,19 @@ def test_ranges_left_open_last_until_the_last_event_on_the_right_clock(tmp_path,
         ([("train_step", 0, 90, 7), ("train_step", 100, 190, 8)], [7, 8]),
         ([("iter [4/100]", 0, 90)], [4]),
         ([("ProfilerStep#9", 0, 190), ("step 1", 0, 90), ("step 2", 100, 190)], [9]),
-        ([("train_step", 0, 90)], []),
-        ([("step", 80, 100), ("step", 180, 200), ("batch 0", 0, 60), ("batch 1", 100, 160)], []),
-        ([("step 0", 0, 50), ("step 1", 50, 100), ("step 0", 100, 150)], []),
-        ([("step 0", 0, 150), ("step 1", 50, 200), ("optimizer_step 1", 0, 90), ("timestep 4", 0, 200)], []),
+        ([("train_step", 0, 90)], [0]),
+        ([("step", 80, 100), ("step", 180, 200), ("batch 0", 0, 60), ("batch 1", 100, 160)], [0, 1]),
+        ([("step 0", 0, 50), ("step 1", 50, 100), ("step 0", 100, 150)], [0, 1, 2]),
+        ([("step 0", 0, 150), ("step 1", 50, 200), ("optimizer_step 1", 0, 90), ("timestep 4", 0, 200)], [0, 1]),
     ],
 )
-def test_the_users_ranges_are_steps_only_where_name_and_layout_agree(tmp_path, ranges, steps):
+def test_the_users_ranges_are_steps_and_keep_their_numbers_where_those_rise(tmp_path, ranges, steps):
     export = Export()
     for name, start, end, *payload in ranges:
         export.range(name, start, end, int64Value=next(iter(payload), None))
     report = report_of(export.write(tmp_path / "a"))
     assert [step["step"] for step in report["ranks"][0]["steps"]] == steps
-    assert ("guessed_steps" in kinds(report)) == (steps not in ([], [9]))
+    assert ("guessed_steps" in kinds(report)) == (steps != [9])
 
 
 def two_ranks(**environment):

@@ -126,9 +126,11 @@ def test_the_recorded_pair_agrees_to_the_nanosecond():
 def test_the_recorded_pair_gives_the_figures_that_paddle_printed():
     report = report_of(PB)
     steps = report["ranks"][0]["steps"]
-    assert [(step["step"], round(step["duration_ms"], 2)) for step in steps] == [(1, 2.97), (2, 1.09)]
+    ranges = sql(PB, "SELECT step_label, round(duration_ns / 1e6, 2) FROM host_events WHERE kind = 'step' ORDER BY 1")
+    assert ranges == [(1, 2.97), (2, 1.09)]  # the second step also has the 0.02 ms between them
+    assert [(step["step"], round(step["duration_ms"], 2)) for step in steps] == [(1, 2.97), (2, 1.11)]
     phases = {phase: round(sum(step["phases_ms"][phase] for step in steps), 2) for phase in steps[0]["phases_ms"]}
-    assert phases == {"data": 0.14, "forward": 0.94, "backward": 0.45, "optimizer": 0.69, "other": 1.86}
+    assert phases == {"data": 0.14, "forward": 0.94, "backward": 0.45, "optimizer": 0.69, "other": 1.88}
     assert (report["ranks"][0]["device"], kinds(report)) == ("cpu", ["no_shapes"])
 
 

@@ -59,7 +59,7 @@ def simulated(noise, factor=1, steps=60):
     durations[:3] *= (8, 2, 1.3)
     durations *= np.where(noise.random(steps) < 0.03, noise.uniform(2, 10, steps), 1)
     pace = Pace(TRACE, np.arange(steps), durations, {"other": durations})
-    return Measured("run", Job(1, [], RankTables(), [], []), None, pace, None, Work())
+    return Measured("run", Job(1, [], RankTables(), [], []), None, pace, Work())
 
 
 def outcomes(factor, runs=1, count=200):

@@ -16,6 +16,7 @@ from stepscope.trace.kernels import FAMILIES, PRECISIONS, classify, family_of, f
 from stepscope.trace.nesting import pick
 from stepscope.trace.schema import PHASES
 from stepscope.trace.sql import Connection, fetch_ints
+from stepscope.trace.steps.names import places
 
 _MOST_SLOTS_EACH = 8
 _LOWER_HALF = 2**32 - 1
@@ -111,13 +112,20 @@ class Steps:
     """Sorted by start."""
 
     id: Ints
+    host_start: Ints
+    host_end: Ints
     start: Ints
     end: Ints
+    """As the host's, until `with_device_edges` has given each step the time that its device work takes."""
     numbers: list[int]
     states: list[str]
+    origin: str | None
+    anchor: HostSort | None
+    """The range that marks the first, or that it was inferred from. It is on the training thread."""
 
     def at(self, times: Ints) -> Ints:
-        return locate(self.start, self.end, times)
+        """The step in which the host was."""
+        return locate(self.host_start, self.host_end, times)
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,11 @@ class Arrays:
     phases: Phases
 
     @property
+    def loop_threads(self) -> set[str | None]:
+        """The training thread, and autograd's."""
+        return {sort.thread for sort in self.host.sorts if sort.role == "backward" or sort == self.steps.anchor}
+
+    @property
     def extent(self) -> tuple[int, int] | None:
         """The first start and the last end of any event."""
         sides = [side for side in (self.host, self.device) if len(side)]
@@ -158,18 +171,18 @@ NO_CORRELATION = -(2**63)
 
 def read_arrays(connection: Connection) -> Arrays:
     """Of the capture that is open."""
-    host, sorts = _read(connection, "host_events", HostSort._fields[:-1], ["parent_id"], "hash(process, thread) >> 1")
+    host, rows = _read(connection, "host_events", HostSort._fields[:-1], ["parent_id"], "hash(process, thread) >> 1")
     device, kinds = _read(
         connection, "device_events", DeviceSort._fields, ["bytes", "step_id", "launch_id", "operator_id"]
     )
     order = np.lexsort((device["id"], device["start"]))
     device = {name: values[order] for name, values in device.items()}
-    steps, phases = _read_marks(connection)
-    row_of = Lookup(host["id"])
+    row_of, sorts = Lookup(host["id"]), _by_place(list(map(HostSort._make, rows)))
+    steps, phases = _read_marks(connection, lambda ids: [sorts[host["sort"][row]] for row in row_of(ids) if row >= 0])
     parent = row_of(host.pop("parent_id"))
     links = {name: row_of(device.pop(f"{name}_id")) for name in ("launch", "operator")}
     links["step"] = Lookup(steps.id)(device.pop("step_id"))
-    calls = HostEvents(**host, sorts=list(map(HostSort._make, sorts)), parent=parent, by_id=row_of.order)
+    calls = HostEvents(**host, sorts=sorts, parent=parent, by_id=row_of.order)
     work = list(map(DeviceSort._make, kinds))
     classes = _classify(work, device["sort"], calls, links["operator"])
     return Arrays(calls, DeviceEvents(**device, **links, **classes, sorts=work), steps, phases)
@@ -187,6 +200,12 @@ def _classify(sorts: list[DeviceSort], sort: Ints, host: HostEvents, operator: I
             told[index] = FAMILIES.index(found)
     family[launched] = np.where(told[launcher] >= 0, told[launcher], family[launched])
     return {"family": family, "precision": precision}
+
+
+def _by_place(sorts: list[HostSort]) -> list[HostSort]:
+    """Marks that differ only by a number get one name."""
+    place = places(sort.name for sort in sorts if sort.kind == "mark")
+    return [each._replace(name=place.get(each.name, each.name)) if each.kind == "mark" else each for each in sorts]
 
 
 def _read(
@@ -222,9 +241,9 @@ def _places(keys: np.ndarray, hashes: np.ndarray) -> Ints:
     return places
 
 
-def _read_marks(connection: Connection) -> tuple[Steps, Phases]:
-    rows = connection.execute("SELECT start_ns, start_ns + duration_ns, id, step, state FROM steps").fetchall()
-    rows.sort(key=lambda row: (row[0], -row[1]))
+def _read_marks(connection: Connection, sorts_of: Callable[[Ints], list[HostSort]]) -> tuple[Steps, Phases]:
+    rows = connection.execute("SELECT start_ns, start_ns + duration_ns, id, step, state, origin FROM steps").fetchall()
+    rows.sort(key=lambda row: row[:2])
     start, end, ids = (np.array([row[at] for row in rows], np.int64) for at in range(3))
     spans = fetch_ints(
         connection,
@@ -232,7 +251,9 @@ def _read_marks(connection: Connection) -> tuple[Steps, Phases]:
     )
     order = np.argsort(spans["start_ns"], kind="stable")
     opens, length, phase = (values[order] for values in spans.values())
-    steps = Steps(ids, start, end, [row[3] for row in rows], [row[4] for row in rows])
+    numbers, states, origins = ([row[at] for row in rows] for at in range(3, 6))
+    anchor = next(iter(sorts_of(ids[:1])), None)
+    steps = Steps(ids, start, end, start, end, numbers, states, next(iter(origins), None), anchor)
     return steps, Phases(opens, opens + length, phase)
 
 

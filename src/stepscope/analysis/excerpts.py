@@ -54,7 +54,7 @@ class Excerpt:
 
 
 def cut_excerpt(connection: Connection, step: tuple[int, int] | None, most: int) -> Excerpt | None:
-    """`step` is a number and a duration, or None for the whole capture. `most` holds for host and device each."""
+    """`step` is a number and the host's time, or None for the whole capture. `most` holds for host and device each."""
     bounds = _bounds(connection, step)
     if bounds is None or bounds[2] <= bounds[0]:
         return None

@@ -16,7 +16,6 @@ from stepscope.analysis.hangs.incidents import find_hangs
 from stepscope.analysis.present import at_present_pace
 from stepscope.analysis.ranks import RankFigures, RankTables
 from stepscope.analysis.reducing import reduce_ranks
-from stepscope.analysis.running_ahead import with_matched_waits
 from stepscope.analysis.steplog.job import JobLog, read_logs
 from stepscope.analysis.tables import Grouping, add_rows
 from stepscope.executor.base import Executor, Failure, InProcess
@@ -100,7 +99,6 @@ def analyse(
     across = None if mixed else join_ranks([figures.calls for figures in ranks], world_size)
     notices += across.notices if across else []
     hangs = find_hangs(dataset.stalls, dataset.processes)
-    ranks = with_matched_waits(ranks, across)
     return Job(world_size, ranks, tables, notices, dataset.processes, hangs=hangs, across=across)
 
 

@@ -31,5 +31,5 @@ def pair_steps(ranks: Iterable[RankFigures]) -> list[JobStep]:
 
 def job_step_ns(steps: list[JobStep]) -> float:
     """The mean of all ranks, but at least the busiest one's work, as ranks need not wait for one another."""
-    mean = fmean(own.span.ns for step in steps for own in step.values())
-    return max(mean, fmean(max(own.span.busy_ns for own in step.values()) for step in steps))
+    mean = fmean(own.duration_ns for step in steps for own in step.values())
+    return max(mean, fmean(max(own.busy_ns for own in step.values()) for step in steps))

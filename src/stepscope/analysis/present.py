@@ -28,7 +28,7 @@ def at_present_pace(ranks: list[RankFigures], turn: Turn) -> tuple[list[RankFigu
     usual, slow = ([step for step in traced if is_slow(step) == side] for side in (False, True))
     if not usual or not slow or any(map(spans_both, ranks)):
         return ranks, []
-    if median(step.span.ns for step in slow) < LEAST_RATIO * median(step.span.ns for step in usual):
+    if median(step.duration_ns for step in slow) < LEAST_RATIO * median(step.duration_ns for step in usual):
         return ranks, []
 
     def marked(step: Step) -> Step:

@@ -104,27 +104,11 @@ def _check_streams(work: DeviceEvents) -> list[Notice]:
 
 def _check_steps(arrays: Arrays) -> list[Notice]:
     notices, host = [], arrays.host
-    states: dict[str, list[int]] = {}
-    for number, state in zip(arrays.steps.numbers, arrays.steps.states, strict=True):
-        states.setdefault(state, []).append(number)
     ranges = len(host.rows(lambda sort: sort.kind == "step"))
     cut = host.sort[host.where(lambda sort: sort.finished is False and sort.kind in ("mark", "operator"))]
-    if not states:
-        message = (
-            "The trace marks no steps, so per-step figures are unavailable. Record with stepscope run, or give "
-            "torch.profiler a schedule and call its step()."
-        )
-        notices.append(Notice("no_steps", message))
-    if ranges > sum(map(len, states.values())):
+    if arrays.steps.origin == "marker" and ranges > len(arrays.steps.id):
         message = "Several threads or processes mark steps, and nothing tells their ranks. Steps are of one only."
         notices.append(Notice("several_processes", message))
-    for state, why in (
-        ("cut_off", "cut off by the end of recording"),
-        ("empty", "empty, as the loop had ended"),
-    ):
-        if state in states:
-            message = f"Left out of the means: {numbered('step', states[state])}, {why}."
-            notices.append(Notice(f"{state}_steps", message))
     if unfinished := len(cut):
         example = min(host.sorts[sort].name for sort in cut.tolist())
         message = (

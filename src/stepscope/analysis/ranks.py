@@ -25,7 +25,8 @@ from stepscope.analysis.memory.figures import Memory
 from stepscope.analysis.memory.measure import check_memory, measure_memory
 from stepscope.analysis.modules import Modules, measure_modules
 from stepscope.analysis.quality import check_capture, check_evenness
-from stepscope.analysis.steps import Breakdown, Step, device_pace, extent, measure_steps, measure_stretch
+from stepscope.analysis.step_notices import step_notices
+from stepscope.analysis.steps import Step, extent, measure_steps, with_device_edges
 from stepscope.analysis.tables import Grouping, Rows, add_rows, kernel_rows, operator_rows
 from stepscope.analysis.timeline import device_activity, host_activity
 from stepscope.readers.base import SNAPSHOT
@@ -46,10 +47,7 @@ class RankFigures:
     device: str | None = None
     files: list[Path] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    stretches: list[Breakdown] = field(default_factory=list)
-    """Whole captures, for those that mark no steps."""
     device_time: DeviceTime | None = None
-    device_pace_ns: int | None = None
     gaps: list[Gaps] = field(default_factory=list)
     pauses: dict[int, list[Pause]] = field(default_factory=dict)
     """By window, for those that could be checked."""
@@ -95,11 +93,9 @@ def reduce_rank(
         bounds = arrays.extent
         prefix = f"{names[capture.source]}: " if len(traces) > 1 else ""
         _add_capture(connection, arrays, capture, window, grouping, figures, tables, tally, prefix)
-        marks = arrays.host.rows(lambda sort: sort.kind == "step")
-        sorts = dict(zip(arrays.host.id[marks].tolist(), arrays.host.sort[marks].tolist(), strict=True))
-        for number, step in zip(arrays.steps.numbers, arrays.steps.id.tolist(), strict=True):
-            process = arrays.host.sorts[sorts[step]].process
-            blended |= process_of_step.setdefault(number, process) != process
+        if arrays.steps.origin == "marker" and (anchor := arrays.steps.anchor):
+            for number in arrays.steps.numbers:
+                blended |= process_of_step.setdefault(number, anchor.process) != anchor.process
         if bounds is not None:
             if recorded_until is not None and bounds[0] < recorded_until:
                 message = (
@@ -139,7 +135,8 @@ def _add_capture(
     prefix: str,
 ) -> None:
     bounds, notices = arrays.extent, check_capture(connection, arrays, capture)
-    figures.notices += [Notice(notice.kind, prefix + notice.message) for notice in notices]
+    if all(notice.kind != "overlong_kernels" for notice in notices):
+        arrays = with_device_edges(arrays)
     figures.files.append(capture.source)
     figures.host = figures.host or capture.header.host
 
@@ -158,7 +155,7 @@ def _add_capture(
     trusted = not holes and not any(notice.kind in HOLES for notice in notices)
     steps = measure_steps(arrays, host, device_timeline, window=window, irregular=irregular, trusted=trusted)
     on_device = any(time.comm_ns for time in times.values())
-    pace = None if device_timeline is None else device_pace(arrays)
+    figures.notices += [Notice(each.kind, prefix + each.message) for each in notices + step_notices(arrays, steps)]
 
     def explain() -> list[Step]:
         explained, idle = steps, None
@@ -175,18 +172,12 @@ def _add_capture(
 
     with quiet_cursor(connection) as cursor, beside(len(arrays.host), explain, cursor) as explained:
         figures.memory += measure_memory(connection, arrays.host, len(figures.files) - 1, notices)
-        setting = Setting(side_of(bool(times), notices), steps, pace, host.waiting, capture.header.device_names)
+        setting = Setting(side_of(bool(times), notices), steps, host.waiting, capture.header.device_names)
         add_capture(connection, arrays, setting, tally)
         add_rows(tables.operators, operator_rows(connection, capture.rank, grouping, bool(times)))
         add_rows(tables.kernels, kernel_rows(connection, capture.rank, grouping) if times else {})
         tables.modules.add(measure_modules(connection, arrays.host))
         figures.steps += explained()
-    if pace:
-        figures.device_pace_ns = max(pace, figures.device_pace_ns or 0)
-        message = "The host ran ahead of the device, so its steps here are shorter than the job can sustain."
-        figures.notices.append(Notice("host_runs_ahead", message))
-    if not steps and bounds is not None and all(notice.kind != "kernels_only" for notice in notices):
-        figures.stretches.append(measure_stretch(host, device_timeline, *bounds))
     loading = describe_loading(arrays)
     if loading and (figures.loading is None or loading.time_ns > figures.loading.time_ns):
         figures.loading = loading

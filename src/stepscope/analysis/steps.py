@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.analysis.arrays import Arrays
+from stepscope.analysis.arrays import Arrays, Steps
 from stepscope.analysis.gaps.figures import StepGaps
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
+from stepscope.analysis.warm_up import count_warm_up
+from stepscope.trace.calls import Sort, sort_of
 from stepscope.trace.intervals import Ints, Spans
 from stepscope.trace.sql import Connection, fetch_row
+from stepscope.trace.steps.tiling import NEGLIGIBLE, NUMBERED
 
-_NO_WORK = -(2**63)
 _AHEAD = 1.1
 """A host runs ahead if its device takes this many times as long over the same steps."""
-
-
-@dataclass(frozen=True)
-class Span:
-    ns: int
-    busy_ns: int
-    """Without the time in which only a collective was running."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +25,7 @@ class Breakdown:
     """Two partitions of one stretch of time; the parts of each add up to it exactly."""
 
     phases: dict[str, int]
-    """By what the training thread was doing."""
+    """By what the training thread was doing. The time by which the device outlasts it is `other`."""
     parts: dict[str, int]
     """By what held the job up: the device's work, and its idle time by phase; or, on a CPU, the phases
     and the wait for collectives."""
@@ -53,7 +47,11 @@ class Step:
     """Which of the rank's captures it is from, in order of time."""
     state: str
     """As in the steps table, or irregular."""
+    origin: str
+    """As in the steps table."""
     breakdown: Breakdown
+    host_ns: int
+    """How long the host took over it."""
     device_work_ns: int | None
     """The summed durations of the device work that it launched, whenever that ran."""
     restarts_loader: bool
@@ -61,21 +59,60 @@ class Step:
     """Its capture is whole enough for a verdict."""
     gaps: StepGaps | None = None
     """None without a device, or if the capture is not whole."""
-    device_span: Span | None = None
-    """The step as the device went through it, if the host ran ahead."""
 
     @property
     def duration_ns(self) -> int:
+        """From the end of the step before to its own, on the host or the device, whichever is later."""
         return self.breakdown.total_ns
 
     @property
-    def span(self) -> Span:
-        """What to compare with the same step on other ranks."""
-        return self.device_span or Span(self.duration_ns, self.duration_ns - self.breakdown.waiting_ns)
+    def busy_ns(self) -> int:
+        """Without the time in which only a collective was running."""
+        return self.duration_ns - self.breakdown.waiting_ns
 
     @property
     def complete(self) -> bool:
         return self.state == "complete"
+
+
+def runs_ahead(steps: list[Step]) -> bool:
+    """A host that never synchronises fills the launch queue at its own speed, and is done long before its device."""
+    return sum(step.duration_ns for step in steps) > _AHEAD * sum(step.host_ns for step in steps)
+
+
+def with_device_edges(arrays: Arrays) -> Arrays:
+    """Let each step last until the work that it launched is done, and the next begin there."""
+    steps, work = arrays.steps, arrays.device
+    own = np.flatnonzero((work.step >= 0) & (work.launch >= 0))
+    if not len(own):
+        return arrays
+    ends = steps.host_end.copy()
+    np.maximum.at(ends, work.step[own], work.end[own])
+    # Correlation ids rise with each launch, so they also date the work that was launched before the recording.
+    first_id, first_start = work.correlation[own].min(), work.start[own[0]]
+    earlier = (work.step < 0) & np.where(work.correlation > 0, work.correlation < first_id, work.start < first_start)
+    first, states = int(work.end[earlier].max(initial=steps.host_start[0])), steps.states
+    lag, ends = ends[0] - steps.host_end[0], np.maximum.accumulate(ends)
+    if not earlier.any() and ends[0] - first > _AHEAD * (steps.host_end[0] - first):
+        # The trace may lack that work. The step before is then taken to have ended as far behind its host as the first,
+        # but before the host had waited for it.
+        host = arrays.host
+        waits = host.end[host.where(lambda sort: sort.kind == "runtime" and sort_of(sort.kind, sort.name) & Sort.SYNC)]
+        unseen_end, longest = waits[waits >= first].min(initial=first + lag), _AHEAD * np.diff(ends).max(initial=0)
+        first = min(unseen_end, first_start)
+        if ends[0] - unseen_end <= longest < ends[0] - first:
+            states = ["cut_off", *states[1:]]
+    elif first - steps.host_start[0] < NEGLIGIBLE * (ends[0] - first):
+        first = int(steps.host_start[0])
+    starts = np.maximum(steps.host_start, np.r_[min(first, ends[0]), ends[:-1]])
+    return replace(arrays, steps=replace(steps, start=starts, end=ends, states=states))
+
+
+def as_device_sees(host: HostActivity, steps: Steps) -> HostActivity:
+    """A host that has gone on to a later step is in no phase of this one. Loading counts wherever nothing hides it."""
+    behind = Spans.of(np.maximum(steps.host_end, steps.start), steps.end) - host.phases.get("data", Spans.of())
+    phases = {phase: spans - behind for phase, spans in host.phases.items()}
+    return replace(host, phases=phases | {"other": phases["other"] | behind})
 
 
 def measure_steps(
@@ -88,81 +125,30 @@ def measure_steps(
     trusted: bool,
 ) -> list[Step]:
     """Pass no `device` unless its timeline can be trusted."""
-    marked, work, events = arrays.steps, arrays.device, arrays.host
-    launched = np.zeros(len(marked.id) + 1, np.int64)
+    steps, work, events = arrays.steps, arrays.device, arrays.host
+    launched = np.zeros(len(steps.id) + 1, np.int64)
     np.add.at(launched, work.step, work.end - work.start)
     launches_known = device is not None and (work.step >= 0).any()
     signs = events.rows(lambda sort: sort.loader == "restart")
     parents = events.parent[signs]
     in_operator = (parents >= 0) & events.values(lambda sort: sort.kind == "operator", parents, np.bool_)
-    restarting = set(marked.at(events.start[signs[~in_operator]]).tolist())
-    breakdowns = _break_down(host, device, marked.start, marked.end)
-    spans = _device_spans(arrays, device) if device is not None and launches_known else None
+    restarting = set(steps.at(events.start[signs[~in_operator]]).tolist())
+    breakdowns = _break_down(host, device, steps)
+    warm_up = count_warm_up(arrays, [each.total_ns - each.input_stall_ns for each in breakdowns])
     return [
         Step(
             number=number,
             window=window,
-            state="irregular" if number in irregular else state,
+            state="irregular" if number in irregular else "warm_up" if index < warm_up else state,
+            origin=steps.origin or "",
             breakdown=breakdown,
+            host_ns=int(steps.host_end[index] - steps.host_start[index]),
             device_work_ns=int(launched[index]) if launches_known else None,
-            restarts_loader=index in restarting or number == 0,
+            restarts_loader=index in restarting or (number == 0 and steps.origin in NUMBERED),
             trusted=trusted,
-            device_span=spans[index] if spans else None,
         )
-        for index, (number, state, breakdown) in enumerate(zip(marked.numbers, marked.states, breakdowns, strict=True))
+        for index, (number, state, breakdown) in enumerate(zip(steps.numbers, steps.states, breakdowns, strict=True))
     ]
-
-
-def _work_ends(arrays: Arrays) -> Ints:
-    """When the device work of each step ended, or _NO_WORK."""
-    ends = np.full(len(arrays.steps.id) + 1, _NO_WORK)
-    np.maximum.at(ends, arrays.device.step, arrays.device.end)
-    return ends[:-1]
-
-
-def device_edges(arrays: Arrays, device: DeviceActivity | None) -> tuple[Ints, Ints]:
-    """Where each step starts and ends, on the host or the device, whichever is later. There must be a step."""
-    ends = np.maximum.accumulate(np.maximum(arrays.steps.end, _work_ends(arrays)))
-    first = arrays.steps.start[0]
-    if device is not None:  # it may still be at work on what came before the first step
-        begun = arrays.device.start[arrays.device.step == 0]
-        earlier = device.busy & Spans.of([first], [begun[0] if len(begun) else first])
-        first = earlier.ends[-1] if len(earlier) else first
-    return np.minimum(np.maximum(arrays.steps.start, np.r_[first, ends[:-1]]), ends), ends
-
-
-def _device_spans(arrays: Arrays, device: DeviceActivity) -> list[Span] | None:
-    """None if the host keeps pace over the whole capture, as single steps differ either way."""
-    marked = arrays.steps
-    complete = np.array([state == "complete" for state in marked.states], np.bool_)
-    if not complete.any():
-        return None
-    starts, ends = device_edges(arrays, device)
-    # The first also holds the lag of a device that only ends each step later. Alone, it is judged by the device's
-    # work, unless its end is needed to compare ranks.
-    later = (ends - starts)[1:][complete[1:]]
-    first = ends - starts if len(device.comm) else device.busy.within(starts, ends)
-    if (later if len(later) else first[complete]).mean() <= _AHEAD * (marked.end - marked.start)[complete].mean():
-        return None
-    waits = device.exposed_comm.within(starts, ends).tolist()
-    return [Span(ns, ns - waited) for ns, waited in zip((ends - starts).tolist(), waits, strict=True)]
-
-
-def device_pace(arrays: Arrays) -> int | None:
-    """The device's time for each step, if that is over a tenth more than the host's.
-
-    A host that never synchronises fills the launch queue at its own speed, so a few steps of it can
-    look much shorter than steps are in the long run.
-    """
-    marked = arrays.steps
-    columns = (marked.end.tolist(), (marked.end - marked.start).tolist(), _work_ends(arrays).tolist())
-    ends = sorted(row for *row, state in zip(*columns, marked.states, strict=True) if state == "complete")
-    if len(ends) < 2 or _NO_WORK in (ends[0][2], ends[-1][2]):
-        return None
-    # From end to end, since a lag that stays the same costs nothing.
-    on_host, on_device = (ends[-1][column] - ends[0][column] for column in (0, 2))
-    pace = int(on_device) // (len(ends) - 1)
-    return pace if on_device > on_host and pace > _AHEAD * fmean(duration for _, duration, _ in ends) else None
 
 
 def extent(connection: Connection) -> tuple[int, int] | None:
@@ -174,10 +160,6 @@ def extent(connection: Connection) -> tuple[int, int] | None:
             UNION ALL SELECT start_ns, duration_ns FROM device_events)""",
     )
     return None if first is None else (first, last)
-
-
-def measure_stretch(host: HostActivity, device: DeviceActivity | None, first: int, last: int) -> Breakdown:
-    return _break_down(host, device, np.array([first], np.int64), np.array([last], np.int64))[0]
 
 
 def mean_parts(breakdowns: list[Breakdown]) -> dict[str, float]:
@@ -193,34 +175,37 @@ def mean_of(partitions: Iterable[Mapping[str, int]]) -> dict[str, float]:
     return {name: sum(each.get(name, 0) for each in listed) / len(listed) for name in names}
 
 
-def _break_down(host: HostActivity, device: DeviceActivity | None, starts: Ints, ends: Ints) -> list[Breakdown]:
+def _break_down(host: HostActivity, device: DeviceActivity | None, steps: Steps) -> list[Breakdown]:
+    durations = steps.end - steps.start
+    # Where the device was behind and catches up, the start of the host's step was hidden in the step before.
+    on_host = np.maximum(steps.host_start, steps.host_end - durations), steps.host_end
+    behind = durations - (on_host[1] - on_host[0])
+    phases = _lengths(host.phases, *on_host)
+    phases["other"] += behind
     host_waiting = host.waiting or Spans.of()
     if device is None:
-        parts = {phase: spans - host_waiting for phase, spans in host.phases.items()}
-        if host.waiting is not None:
-            parts["exposed_comm"] = host.waiting
-        stall, waiting = parts.get("data", Spans.of()), host_waiting
+        parts = _lengths({phase: spans - host_waiting for phase, spans in host.phases.items()}, *on_host)
+        parts["other"] += behind
+        waiting = host_waiting.within(*on_host)
+        parts |= {} if host.waiting is None else {"exposed_comm": waiting}
     else:
-        busy = device.busy
-        parts = {"compute": device.compute, "exposed_comm": device.exposed_comm, "exposed_copy": device.exposed_copy}
-        parts |= {f"idle_{phase}": spans - busy for phase, spans in host.phases.items()}
-        stall, waiting = parts.get("idle_data", Spans.of()), parts["exposed_comm"] | (host_waiting - busy)
-
-    # The complement of a set runs to the ends of time, and its length would overflow.
-    bounds = Spans.of(starts, ends)
-
-    def measured(spans: Spans) -> list[int]:
-        return list((spans & bounds).within(starts, ends).tolist())
-
-    by_phase = {name: measured(spans) for name, spans in host.phases.items()}
-    by_part = {name: measured(spans) for name, spans in parts.items()}
+        work = {"compute": device.compute, "exposed_comm": device.exposed_comm, "exposed_copy": device.exposed_copy}
+        idle = {f"idle_{phase}": spans - device.busy for phase, spans in as_device_sees(host, steps).phases.items()}
+        parts = _lengths(work | idle, steps.start, steps.end)
+        waiting = (device.exposed_comm | (host_waiting - device.busy)).within(steps.start, steps.end)
+    stalls = parts.get("data" if device is None else "idle_data", np.zeros_like(durations))
     return [
         Breakdown(
-            phases={name: lengths[index] for name, lengths in by_phase.items()},
-            parts={name: lengths[index] for name, lengths in by_part.items()},
+            phases={name: int(lengths[index]) for name, lengths in phases.items()},
+            parts={name: int(lengths[index]) for name, lengths in parts.items()},
             on_device=device is not None,
-            input_stall_ns=stalled,
-            waiting_ns=waited,
+            input_stall_ns=int(stalls[index]),
+            waiting_ns=int(waiting[index]),
         )
-        for index, (stalled, waited) in enumerate(zip(measured(stall), measured(waiting), strict=True))
+        for index in range(len(durations))
     ]
+
+
+def _lengths(parts: Mapping[str, Spans], starts: Ints, ends: Ints) -> dict[str, Ints]:
+    bounds = Spans.of(starts, ends)  # the complement of a set runs to the ends of time, and its length would overflow
+    return {name: (spans & bounds).within(starts, ends) for name, spans in parts.items()}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stepscope.trace.host import CALLS
 from stepscope.trace.sql import Connection, literals
+from stepscope.trace.steps.names import places
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ def add_rows(totals: Rows, more: Rows) -> None:
         if row.flops is not None:
             total.flops = (total.flops or 0) + row.flops
         add_rows(total.children, row.children)
+
+
+def by_place(rows: Rows) -> Rows:
+    """With one row for the marks that differ only by a number."""
+    place, merged = places(key.name for key, row in rows.items() if row.kind == "mark"), Rows()
+    for key, row in rows.items():
+        add_rows(merged, {key._replace(name=place.get(key.name, key.name)): row})
+    return merged
 
 
 def operator_rows(connection: Connection, rank: int, grouping: Grouping, has_device: bool) -> Rows:

@@ -25,12 +25,15 @@ def process(
     out: Path,
     exports: Collection[str],
     force: bool,
+    step_range: str | None,
     executor: Executor,
     progress: Progress,
 ) -> list[Outcome]:
     """All files are read first. Then a large job has the executor for its ranks, and small ones share it."""
     cache = Cache()
-    stored = iter(store_files(cache, [file for job in jobs for file in job.found.files], executor, progress))
+    stored = iter(
+        store_files(cache, [file for job in jobs for file in job.found.files], executor, progress, step_range)
+    )
     small: list[Order] = []
     large: list[Order] = []
     for job in jobs:

@@ -9,6 +9,7 @@ import typer
 
 from stepscope._errors import InputError, UsageError
 from stepscope.cli.console import Force, progress_bar, say, say_warnings
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import printable
 from stepscope.trace.notices import counted
@@ -30,6 +31,7 @@ def analyse(
         typer.Option("--output", "-o", metavar="OUT", help="For the results.", show_default="stepscope-analysis/DIR"),
     ] = None,
     force: Force = False,
+    step_range: StepRange = None,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
@@ -60,7 +62,11 @@ def analyse(
     say_warnings(unreadable)
     written = 0
     with progress_bar() as progress:
-        outcomes = process(found, root, out, exports, force, executor, progress or (lambda *_: None)) if found else []
+        outcomes = (
+            process(found, root, out, exports, force, step_range, executor, progress or (lambda *_: None))
+            if found
+            else []
+        )
     for outcome in outcomes:
         if outcome.failed:
             say(outcome.line)

@@ -42,7 +42,7 @@ _MOST_OF_A_KIND = 4
 _OF_MEANS = frozenset(
     {
         *("no_steps", "no_shapes", "uneven_steps", "empty_steps", "irregular_steps", "cut_off_steps"),
-        *("cut_off_ranges", "host_runs_ahead", "loader_read_ahead"),
+        *("cut_off_ranges", "warm_up_steps", "host_runs_ahead", "loader_read_ahead"),
         *("uncounted_flops", "unknown_device", "unknown_peak", "above_peak"),
     }
 )

@@ -12,6 +12,7 @@ import typer
 from stepscope._errors import UsageError
 from stepscope.cli.console import Force, Html, Json, Unit, check_html, progress_bar, say, show, width_of, writing_html
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
 
@@ -33,6 +34,7 @@ def diff(
     html: Html = None,
     force: Force = False,
     unit: Unit = "ms",
+    step_range: StepRange = None,
     device: Device = None,
     peak_tflops: PeakTflops = None,
     model_flops: ModelFlops = None,
@@ -55,7 +57,7 @@ def diff(
     check_html(html, force)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
-        result = compare(*sides, progress=progress, jobs=jobs, ray=ray, **options)
+        result = compare(*sides, step_range=step_range, progress=progress, jobs=jobs, ray=ray, **options)
     with writing_html(result, html, force):
         if as_json or markdown:
             print(result.to_json() if as_json else result.to_markdown(unit=unit))

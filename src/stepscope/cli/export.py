@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stepscope.cli.console import Attempt, Force, Paths, progress_bar, say, say_warnings
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.export.options import check_options
 from stepscope.trace.notices import counted, numbered
@@ -26,6 +27,7 @@ def export(
     python: Annotated[bool, typer.Option(help="Keep Python frames, often most of a trace.")] = True,
     force: Force = False,
     attempt: Attempt = None,
+    step_range: StepRange = None,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
@@ -36,7 +38,7 @@ def export(
 
     check_options(out, format, ranks, steps, python)
     with progress_bar() as progress:
-        run = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray)
+        run = load(*paths, attempt=attempt, step_range=step_range, progress=progress, jobs=jobs, ray=ray)
         written = run.export(out, format=format, ranks=ranks, steps=steps, python=python, force=force)
     # That kind only repeats the command line.
     say_warnings([notice for notice in written.warnings if notice.kind != "partial_export"])

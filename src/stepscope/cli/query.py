@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from stepscope.cli.console import Attempt, Paths, progress_bar, say_warnings, show, width_of
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 
 
@@ -17,6 +18,7 @@ def query(
     as_json: Annotated[bool, typer.Option("--json", help="Print every row, as a strict JSON list of objects.")] = False,
     limit: Annotated[int, typer.Option(min=0, help="Rows in the terminal; 0 for all.")] = 40,
     attempt: Attempt = None,
+    step_range: StepRange = None,
     jobs: Jobs = None,
     ray: Ray = None,
 ) -> None:
@@ -26,7 +28,7 @@ def query(
 
     text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sql == "-" else sql
     with progress_bar() as progress:
-        run = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray)
+        run = load(*paths, attempt=attempt, step_range=step_range, progress=progress, jobs=jobs, ray=ray)
         rows, find_warnings = query_with_warnings(run, text)
         warnings = find_warnings()
     if as_json:

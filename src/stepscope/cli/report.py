@@ -17,6 +17,7 @@ from stepscope.cli.console import (
     writing_html,
 )
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
 
@@ -28,6 +29,7 @@ def report(
     force: Force = False,
     unit: Unit = "ms",
     attempt: Attempt = None,
+    step_range: StepRange = None,
     device: Device = None,
     peak_tflops: PeakTflops = None,
     model_flops: ModelFlops = None,
@@ -42,7 +44,9 @@ def report(
     check_html(html, force)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
-        result = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray).report(**options)
+        result = load(*paths, attempt=attempt, step_range=step_range, progress=progress, jobs=jobs, ray=ray).report(
+            **options
+        )
     with writing_html(result, html, force):
         if as_json:
             print(result.to_json())

@@ -10,6 +10,7 @@ import typer
 from stepscope._numbers import parse_ranks
 from stepscope.cli.console import Attempt, Json, Paths, Unit, progress_bar, show, width_of
 from stepscope.cli.flop_flags import Device, Formulas, ModelFlops, PeakTflops, flop_options
+from stepscope.cli.step_flags import StepRange
 from stepscope.cli.worker_flags import Jobs, Ray
 from stepscope.report.text import check_unit
 
@@ -30,6 +31,7 @@ def summary(
     ranks: Annotated[str, typer.Option(help="The ranks to add up, such as 0,3 or 0-7.")] = "all",
     unit: Unit = "ms",
     attempt: Attempt = None,
+    step_range: StepRange = None,
     device: Device = None,
     peak_tflops: PeakTflops = None,
     model_flops: ModelFlops = None,
@@ -47,7 +49,7 @@ def summary(
     chosen = parse_ranks(ranks)
     options = flop_options(device, peak_tflops, model_flops, formulas)
     with progress_bar() as progress:
-        result = load(*paths, attempt=attempt, progress=progress, jobs=jobs, ray=ray).summary(
+        result = load(*paths, attempt=attempt, step_range=step_range, progress=progress, jobs=jobs, ray=ray).summary(
             sort=sort, by_shape=by_shape, by_thread=by_thread, children=children, ranks=chosen, **options
         )
     if as_json:

@@ -10,6 +10,7 @@ from statistics import fmean, median
 from stepscope.analysis.gaps.figures import Gaps, Site, StepGaps
 from stepscope.analysis.job import Job
 from stepscope.analysis.pairing import JobStep, job_step_ns, pair_steps
+from stepscope.analysis.steps import runs_ahead
 from stepscope.diagnosis.finding import Claim, Finding, Unavailable
 from stepscope.diagnosis.savings import reaches, returned
 from stepscope.trace.notices import DEVICE_HOLES, counted
@@ -91,8 +92,8 @@ def measure(job: Job, part: Part, *, also_ends: str = "") -> Loss | None:
         ranks=sorted(rank for rank, ns in by_rank.items() if ns + also[rank] >= by_rank[worst] / 2),
         rank=worst,
         own=by_rank[worst],
-        own_step=fmean(step[worst].span.ns for step in steps if worst in step),
-        ahead=any(step[worst].device_span for step in steps if worst in step),
+        own_step=fmean(step[worst].duration_ns for step in steps if worst in step),
+        ahead=runs_ahead([step[worst] for step in steps if worst in step]),
         phases={phase: ns / phases.total() for phase, ns in phases.items()},
         steps=own_steps,
         gaps=max((gaps for gaps in figures.gaps if gaps.window in windows), key=lambda gaps: gaps.steps),
@@ -127,7 +128,7 @@ def _usable_steps(job: Job) -> list[JobStep]:
 
 
 def _saving(step: JobStep, lost: dict[int, int], also_ends: str) -> int:
-    busy = {rank: own.span.busy_ns - (own.gaps.idle_ns(also_ends) if own.gaps else 0) for rank, own in step.items()}
+    busy = {rank: own.busy_ns - (own.gaps.idle_ns(also_ends) if own.gaps else 0) for rank, own in step.items()}
     return returned((ns, lost.get(rank, 0)) for rank, ns in busy.items())
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from stepscope.analysis.job import Job
 from stepscope.analysis.pairing import JobStep, job_step_ns, pair_steps
 from stepscope.analysis.ranks import RankFigures
-from stepscope.analysis.steps import Step
+from stepscope.analysis.steps import Step, runs_ahead
 from stepscope.diagnosis.device_costs import ms
 from stepscope.diagnosis.finding import Finding, Unavailable, Verdict
 from stepscope.diagnosis.savings import reaches, returned
@@ -120,7 +120,7 @@ def _stalls(steps: list[JobStep], rank: int) -> list[int]:
 
 
 def _saving(step: JobStep) -> int:
-    return returned((own.span.busy_ns, own.breakdown.input_stall_ns) for own in step.values())
+    return returned((own.busy_ns, own.breakdown.input_stall_ns) for own in step.values())
 
 
 def is_worth_reporting(ns: float, step_ns: float) -> bool:
@@ -141,13 +141,13 @@ def _matters(ns: float, steps: list[JobStep]) -> bool:
 
 def _evidence(figures: RankFigures, steps: list[Step], cost: float, *, several_ranks: bool) -> str:
     stalls = [step.breakdown.input_stall_ns / 1e6 for step in steps]
-    step_ms = fmean(step.span.ns for step in steps) / 1e6
+    step_ms = fmean(step.duration_ns for step in steps) / 1e6
     on_device = any(step.breakdown.on_device for step in steps)
     subject = "the device sat idle waiting for a batch" if on_device else "the loop waited for a batch"
     text = (
         f"{f'On rank {figures.rank}, {subject}' if several_ranks else subject.capitalize()} for "
         f"{fmean(stalls):,.1f} ms of {'its own' if several_ranks else 'each'} {step_ms:,.1f} ms step "
-        f"{'on the device ' if any(step.device_span for step in steps) else ''}"
+        f"{'on the device ' if runs_ahead(steps) else ''}"
         f"({min(stalls):,.1f} to {max(stalls):,.1f} ms over {counted(len(steps), 'step')})."
     )
     if cost / 1e6 < 0.9 * fmean(stalls):

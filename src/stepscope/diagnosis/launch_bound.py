@@ -14,7 +14,6 @@ KIND = "launch_bound"
 
 _LEAST_SHARE = 0.2
 """Higher than for other kinds, since recording slows this very code, by an amount that is only estimated."""
-_LEAST_LAUNCHES = 20
 _LEAST_NAMED = 0.1
 _PREFIX = re.compile(r"^(autograd::engine::evaluate_function: |Dequeue@)")
 _WRAPPER = re.compile(
@@ -27,10 +26,10 @@ _WRAPPER = re.compile(
 def diagnose(job: Job) -> Verdict:
     # On ranks that wait for a slower one, the same launching follows a synchronisation, and would seem to set the pace.
     loss = measure(job, lambda gaps: gaps.idle.get("launching", {}), also_ends="after_sync")
-    if loss is None or not loss.matters or loss.cost < _LEAST_SHARE * loss.step:
+    if loss is None or loss.cost < _LEAST_SHARE * loss.step:
         return Verdict([], _unexplained(job))
     count, launches = fmean(step.launches for step in loss.steps), loss.gaps.launches
-    if launches is None or count < _LEAST_LAUNCHES:
+    if launches is None:
         return Verdict([], [])
     evidence = (
         f"the device sat idle between small kernels for {loss.in_words()}. A step has {count:,.0f} launches, whose "

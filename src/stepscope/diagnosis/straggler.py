@@ -129,8 +129,11 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
     always = team.on_device and team.share_last(late.ranks) >= 0.9 and cost >= 0.05 * team.step_ns
     if not (always or matters(cost, team.step_ns)):
         return None, _single_step(team)
-    if not traced_steps(team):
-        return None, f"Rank {rank} keeps the others waiting for {ms(cost)} of the trace; mark steps for a verdict."
+    if team.on_device and not any(each.device_time and each.device_time.compute_ns for each in job.ranks):
+        return (
+            None,
+            f"Rank {rank} keeps the others waiting for {ms(cost)}, but the trace lacks the work that may hide it.",
+        )
     late_in = int((late.excess >= excess / 3).sum())
     if late_in < (0.6 if always else 0.75) * steps:
         return None, None
@@ -174,7 +177,7 @@ def _from_traces(job: Job, team: Team, logs: Logs | None) -> tuple[Straggler | N
 
 def _single_step(team: Team) -> str | None:
     waits = team.wait.sum(1)
-    if len(team.cells) > 1 or not traced_steps(team) or not matters(float(waits.mean()), team.step_ns):
+    if len(team.cells) > 1 or not matters(float(waits.mean()), team.step_ns):
         return None
     rank = team.latest_first[0]
     return (

@@ -76,8 +76,7 @@ def step_words(job: Job, ns: float) -> str:
 
 
 def traced_steps(team: Team | None) -> int | None:
-    """0 for a trace that marks none."""
-    return None if team is None else sum(number >= 0 for number in team.numbers)
+    return None if team is None else len(team.numbers)
 
 
 def caveats(job: Job, steps: int | None, logs: Logs | None = None) -> str:

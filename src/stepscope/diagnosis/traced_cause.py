@@ -76,8 +76,8 @@ def _rise_ms(job: Job, finding: Finding) -> float | None:
         return None
     sides = []
     for state in states:
-        spans = [[step.span for step in figures.steps if step.state == state] for figures in ranks]
-        busy = sorted(fmean(each.busy_ns for each in own) for own in spans)
-        waits = [fmean(each.ns - each.busy_ns for each in own) for own in spans]
+        steps = [[step for step in figures.steps if step.state == state] for figures in ranks]
+        busy = sorted(fmean(each.busy_ns for each in own) for own in steps)
+        waits = [fmean(each.breakdown.waiting_ns for each in own) for own in steps]
         sides.append(busy[-1] - median(busy[:-1]) if late else min(waits))
     return (sides[1] - sides[0]) / 1e6

@@ -106,7 +106,7 @@ class UnlikeRanks:
     def slack(self, rank: int, phase: str, ns: float, faulty: set[int]) -> float:
         """How much of a rank's lost time the others' own work would hide anyway."""
         busy: list[dict[int, float]] = [
-            {each: own.span.busy_ns for each, own in step.items()}
+            {each: own.busy_ns for each, own in step.items()}
             for step in pair_steps(self._job.ranks)
             if rank in step and not step.keys() <= faulty
         ]

@@ -31,7 +31,7 @@ class Steps:
     def among(self, present: Collection[int]) -> frozenset[int]:
         """The chosen steps. Raise InputError if one that was asked for is not present."""
         if not present:
-            raise InputError("the trace marks no steps, so none can be chosen; export it whole")
+            raise InputError("the trace has no steps, so none can be chosen; export it whole")
         chosen: set[int] = set()
         absent: list[tuple[int, int]] = []
         for start, stop in self.ranges:

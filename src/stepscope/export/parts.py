@@ -12,6 +12,7 @@ from stepscope.export.stretches import Stretch, find_stretches
 from stepscope.readers.base import Header
 from stepscope.store.dataset import Capture
 from stepscope.trace.sql import Connection, fetch_row
+from stepscope.trace.steps.tiling import StepRow
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Part:
     """Ranges, memory events and counter samples."""
     first_ns: int | None
     last_ns: int | None
+    carried: list[StepRow]
+    """Its steps, if a reader could not find them again: they were named by the user, or their neighbours are gone."""
     ahead_ns: int = 0
     """What is taken off its recorded times, as it has been off these two."""
 
@@ -35,7 +38,8 @@ class Part:
         """What lets stepscope read it again."""
         capture = self.capture
         manifest = capture.manifest.to_json() if capture.manifest else None
-        return replace(capture.header, rank=capture.rank, recording=self.recording, manifest=manifest)
+        steps = [step._replace(start_ns=step.start_ns - self.ahead_ns) for step in self.carried]
+        return replace(capture.header, rank=capture.rank, recording=self.recording, manifest=manifest, steps=steps)
 
 
 def steps_of(connection: Connection, capture: Capture) -> list[int]:
@@ -58,7 +62,13 @@ def find_parts(
             if copies[recording] > 1:  # an input that was given twice stays so, with its warning
                 recording += f" copy {copies[recording]}"
             numbers = stretch.steps if stretch else steps
-            parts.append(Part(len(parts), capture, stretch, numbers, recording, events, first_ns, last_ns))
+            rows = connection.execute(
+                f"SELECT {', '.join(StepRow._fields)} FROM kept_steps ORDER BY start_ns"
+            ).fetchall()
+            carried = [
+                step for step in map(StepRow._make, rows) if stretch or capture.header.steps or step.origin == "pattern"
+            ]
+            parts.append(Part(len(parts), capture, stretch, numbers, recording, events, first_ns, last_ns, carried))
     return parts
 
 

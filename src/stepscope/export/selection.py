@@ -7,6 +7,8 @@ from stepscope.store.dataset import Capture
 from stepscope.trace.schema import TABLES
 from stepscope.trace.sql import Connection
 
+_IF_CHOSEN = "CASE WHEN step_id IN (SELECT id FROM chosen) THEN step_id END AS step_id"
+
 
 def open_selection(
     connection: Connection, capture: Capture, stretch: Stretch | None, python: bool, ahead_ns: int = 0
@@ -36,15 +38,13 @@ def _of_stretch(connection: Connection, stretch: Stretch, wanted: str) -> dict[s
         FROM host_events WHERE {wanted} AND CASE WHEN id IN (SELECT id FROM steps) THEN id IN (SELECT id FROM chosen)
             ELSE {stretch.launched} OR ({context}) END"""
     )
-    # Only its neighbours show that a last step is not whole.
-    doubtful = "SELECT id FROM chosen WHERE state != 'complete' AND (SELECT count(*) FROM chosen) = 1"
     return {
         "host_events": f"""SELECT * EXCLUDE (cut) REPLACE ({_if_kept("parent_id")}, {_if_kept("call_id", "id")},
-            {_if_kept("step_id")}, finished AND NOT cut AND id NOT IN ({doubtful}) AS finished,
+            {_IF_CHOSEN}, finished AND NOT cut AS finished,
             {start} AS start_ns, {end} - {start} AS duration_ns, least(self_ns, {end} - {start}) AS self_ns)
             FROM host_events JOIN host_ids USING (id)""",
         # Without the work of other steps that runs meanwhile, the device would look idle.
-        "device_events": f"""SELECT * REPLACE ({", ".join(map(_if_kept, ("launch_id", "operator_id", "step_id")))})
+        "device_events": f"""SELECT * REPLACE ({_if_kept("launch_id")}, {_if_kept("operator_id")}, {_IF_CHOSEN})
             FROM device_events WHERE {stretch.launched} OR {meets(opens, stretch.drained_ns)}""",
         "device_metrics": "FROM device_metrics WHERE event_id IN (SELECT id FROM kept_device_events)",
         "memory_events": f"FROM memory_events WHERE time_ns >= {opens} AND time_ns < {closes}",

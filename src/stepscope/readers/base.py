@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stepscope.trace.notices import Notice
 from stepscope.trace.sql import Connection
+from stepscope.trace.steps.tiling import StepRow
 
 Advance = Callable[[int], None]
 """Told how many more bytes of the file on disk have been read."""
@@ -48,6 +49,8 @@ class Header:
     """In an export, the notices that were of the whole input."""
     subgroups: list[list[int]] | None = None
     """The ranks of each process group that it is in, but for those of all ranks or of one. None if unknown."""
+    steps: list[StepRow] = field(default_factory=list)
+    """In an export, the steps, where its events alone would give others."""
 
 
 @dataclass(frozen=True)

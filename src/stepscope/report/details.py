@@ -35,7 +35,8 @@ class Source:
     job: Job
     dataset: Dataset
     paths: Sequence[Path]
-    attempt: int | None
+    flags: Sequence[str]
+    """The options of a command that opens the same."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,6 @@ def _cut(
     for capture in dataset.of_ranks([rank.rank]):
         if capture.header.format != SNAPSHOT and (step is None or str(capture.source) == rank.files[step.file]):
             capture.open(connection)
-            if excerpt := cut_excerpt(connection, (step.step, round(step.duration_ms * 1e6)) if step else None, most):
+            if excerpt := cut_excerpt(connection, (step.step, round(step.host_ms * 1e6)) if step else None, most):
                 return excerpt
     return None

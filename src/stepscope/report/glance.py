@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stepscope.diagnosis.finding import Check
 from stepscope.report.memory_view import worth_showing
-from stepscope.report.report import Report
+from stepscope.report.report import Report, StepReport
 from stepscope.report.steplog import ALL_DISTURBED, LoggedTime
 from stepscope.trace.notices import numbered
 
@@ -19,6 +19,11 @@ def on_devices(report: Report) -> str:
 
 def complete_steps(report: Report) -> str:
     return numbered("step", [step.step for rank in report.ranks for step in rank.steps if step.complete])
+
+
+def remark(step: StepReport) -> str:
+    """To follow a step's number."""
+    return {"complete": "", "warm_up": " (warm-up)"}.get(step.state, " (incomplete)")
 
 
 def has_uneven_steps(report: Report) -> bool:

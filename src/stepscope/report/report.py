@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,8 @@ from stepscope.analysis.hangs.figures import Hang
 from stepscope.analysis.job import Job
 from stepscope.analysis.memory.figures import Memory
 from stepscope.analysis.ranks import RankFigures
-from stepscope.analysis.steps import mean_of, mean_parts
-from stepscope.analysis.tables import Grouping
+from stepscope.analysis.steps import mean_of, mean_parts, runs_ahead
+from stepscope.analysis.tables import Grouping, by_place
 from stepscope.diagnosis import diagnose
 from stepscope.diagnosis.finding import Check, Finding
 from stepscope.report.collectives import AcrossRanks, across_ranks
@@ -38,6 +38,9 @@ class StepReport:
     duration_ms: float
     complete: bool
     state: str
+    origin: str
+    """What the step was found from."""
+    host_ms: float
     file: int
     """An index into the rank's files."""
     phases_ms: dict[str, float]
@@ -57,7 +60,9 @@ class StepTime:
     min_ms: float
     max_ms: float
     device_paced_ms: float | None
-    """The step time that the device can sustain, if the host ran ahead of it in these steps."""
+    """`mean_ms` again, if the host ran ahead of the device in these steps."""
+    host_ms: float
+    """The mean time that the host took over a step."""
     phases_ms: dict[str, float]
     breakdown_ms: dict[str, float]
 
@@ -100,7 +105,7 @@ class Report:
     world_size: int | None
     step_time: StepTime | None
     trace_breakdown_ms: dict[str, float] | None
-    """In place of `step_time` when no steps are marked: the mean over whole traces."""
+    """The breakdown of `step_time`, if each whole trace counts as one step."""
     findings: list[Finding]
     checks: list[Check]
     warnings: list[Notice]
@@ -163,13 +168,14 @@ def with_source(report: Report, source: Source) -> Report:
 
 def build_report(job: Job) -> Report:
     findings, checks = diagnose(job)
-    summary = build_summary(job, Grouping(), "self")
+    tables = replace(job.tables, operators=by_place(job.tables.operators))
+    summary = build_summary(replace(job, tables=tables), Grouping(), "self")
     step_time = _step_time(job.ranks)
-    stretches = [stretch for figures in job.ranks for stretch in figures.stretches]
+    whole = all(step.origin == "whole" for figures in job.ranks for step in figures.steps)
     return Report(
         world_size=job.world_size,
         step_time=step_time,
-        trace_breakdown_ms=_in_ms(mean_parts(stretches)) if stretches and step_time is None else None,
+        trace_breakdown_ms=step_time.breakdown_ms if step_time and whole else None,
         findings=findings,
         checks=checks,
         warnings=job.notices,
@@ -199,6 +205,8 @@ def _rank(figures: RankFigures) -> RankReport:
                 duration_ms=step.duration_ns / 1e6,
                 complete=step.complete,
                 state=step.state,
+                origin=step.origin,
+                host_ms=step.host_ns / 1e6,
                 file=step.window,
                 phases_ms=_in_ms(step.breakdown.phases),
                 breakdown_ms=_in_ms(step.breakdown.parts),
@@ -231,7 +239,8 @@ def _step_time(ranks: list[RankFigures]) -> StepTime | None:
         median_ms=median(durations),
         min_ms=min(durations),
         max_ms=max(durations),
-        device_paced_ms=_ms(max((each.device_pace_ns for each in ranks if each.device_pace_ns), default=None)),
+        device_paced_ms=fmean(durations) if runs_ahead(steps) else None,
+        host_ms=fmean(step.host_ns for step in steps) / 1e6,
         phases_ms=_in_ms(mean_of(breakdown.phases for breakdown in breakdowns)),
         breakdown_ms=_in_ms(mean_parts(breakdowns)),
     )

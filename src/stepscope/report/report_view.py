@@ -56,8 +56,6 @@ def render_report(report: Report, unit: str, width: int, *, blocks: bool = True)
     parts += hang_section(report.hangs)
     if report.step_time is not None:
         parts += _bars("Where the step goes", report.step_time.breakdown_ms, unit, blocks)
-    elif report.trace_breakdown_ms is not None:
-        parts += _bars("Where the whole trace goes", report.trace_breakdown_ms, unit, blocks)
     elif report.step_log is not None and not report.ranks:
         parts += _bars(phases_title(report.step_log.step_time), report.step_log.step_time.phases_ms, unit, blocks)
     parts += flops_section(report.flops, report.warnings, blocks)
@@ -97,7 +95,7 @@ def _headline(report: Report, unit: str) -> Text:
     steps = glance.complete_steps(report)
     headline = f"Step time {number(report.step_time.mean_ms, unit)} {unit}"
     if report.step_time.device_paced_ms is not None:
-        headline += f" on the host, {number(report.step_time.device_paced_ms, unit)} {unit} on the device"
+        headline += f" on the device, {number(report.step_time.host_ms, unit)} {unit} on the host"
     if glance.has_uneven_steps(report):
         steps += f", whose median is {number(report.step_time.median_ms, unit)} {unit}"
     return Text.assemble((headline, "bold"), plain(f"  (mean of {steps}; {scope})"))
@@ -167,7 +165,7 @@ def _steps(rank: RankReport, unit: str) -> list[RenderableType]:
     table = grid("step", "time", *PHASES)
     for step in (step for step in rank.steps if id(step) in slowest):
         times = (number(ms, unit) for ms in (step.duration_ms, *map(step.phases_ms.get, PHASES)))
-        table.add_row(f"{step.step}{'' if step.complete else ' (incomplete)'}", *times)
+        table.add_row(f"{step.step}{glance.remark(step)}", *times)
     return _section(f"Steps by the host's phase ({unit})", table, len(rank.steps), "faster step")
 
 

@@ -91,9 +91,12 @@ def short_names(captures: Iterable[Capture]) -> dict[Path, str]:
     return {path: str(Path(*path.absolute().parts[shared:])) for path in paths}
 
 
-def open_dataset(paths: Sequence[Path], attempt: int | None, progress: Progress, executor: Executor) -> Dataset:
+def open_dataset(
+    paths: Sequence[Path], attempt: int | None, progress: Progress, executor: Executor, step_range: str | None = None
+) -> Dataset:
     found, cache = discover(paths, attempt), Cache()
-    return open_stored(found, store_files(cache, found.files, executor, progress), cache, paths[0], executor)
+    stored = store_files(cache, found.files, executor, progress, step_range)
+    return open_stored(found, stored, cache, paths[0], executor)
 
 
 def open_stored(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from stepscope._errors import InputError
+from stepscope._errors import InputError, UsageError
 from stepscope.executor.base import Executor, Failure, Task
 from stepscope.readers.base import Advance, Header, Reader
 from stepscope.store.cache import Cache, building
@@ -31,16 +31,20 @@ class _Order:
     reader: Reader
     entry: Path
     token: str
+    step_range: str | None
 
 
 def store_files(
-    cache: Cache, files: Sequence[TraceFile], executor: Executor, progress: Progress
+    cache: Cache, files: Sequence[TraceFile], executor: Executor, progress: Progress, step_range: str | None
 ) -> list[Stored | Failure]:
+    if step_range is not None and not (isinstance(step_range, str) and step_range.strip()):
+        raise UsageError(f"the step range is a pattern of names, such as 'Batch *', and not {step_range!r}")
     results: dict[int, Stored | Failure] = {}
     orders: dict[int, _Order] = {}
     for index, file in enumerate(files):
         try:
-            orders[index] = _Order(file.path, file.reader, cache.entry_for([file.path, *file.companions]), cache.token)
+            entry = cache.entry_for([file.path, *file.companions], step_range)
+            orders[index] = _Order(file.path, file.reader, entry, cache.token, step_range)
         except OSError as error:
             results[index] = Failure(f"{error.filename}: {error.strerror}", names_input=True)
     cache.hold([order.entry for order in orders.values()])
@@ -87,7 +91,7 @@ def _store(order: _Order, advance: Advance = lambda size: None) -> Stored:
             if existed:  # damaged from outside
                 shutil.rmtree(entry, ignore_errors=True)
             with building(entry, order.token) as folder:
-                ingest(path, order.reader, folder, advance)
+                ingest(path, order.reader, folder, advance, order.step_range)
             captures = stored_captures(entry)
     except (OSError, duckdb.IOException) as error:
         raise InputError(f"{path}: cannot cache it ({_why_unwritten(error, entry)}); set STEPSCOPE_CACHE_DIR") from None

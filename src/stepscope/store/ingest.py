@@ -14,11 +14,12 @@ from stepscope.store.storing import storing
 from stepscope.trace.notices import Notice
 from stepscope.trace.schema import TABLES
 from stepscope.trace.sql import connect
+from stepscope.trace.steps.tiling import StepRow
 
 _INDEX = "captures.json"
 
 
-def ingest(path: Path, reader: Reader, destination: Path, advance: Advance) -> None:
+def ingest(path: Path, reader: Reader, destination: Path, advance: Advance, step_range: str | None) -> None:
     """Fill `destination` with a numbered folder of tables for each rank in the file."""
     scratch = destination / "scratch"
     scratch.mkdir()
@@ -32,7 +33,7 @@ def ingest(path: Path, reader: Reader, destination: Path, advance: Advance) -> N
             folder.mkdir()
             capture.header.format = capture.header.format or reader.format
             offered = admit(connection, capture)
-            with storing(path, connection, folder, by_sort=capture.by_sort):
+            with storing(path, connection, folder, capture.header, step_range, by_sort=capture.by_sort):
                 headers.append(account(path, connection, capture.header, offered))
     shutil.rmtree(scratch)
     (destination / _INDEX).write_text(json.dumps([asdict(header) for header in headers]))
@@ -45,6 +46,7 @@ def stored_captures(entry: Path) -> list[tuple[Header, Path]] | None:
         for header in headers:
             header.notices = [Notice(**fields) for fields in header.notices]  # type: ignore[arg-type]
             header.job_notices = [Notice(**fields) for fields in header.job_notices]  # type: ignore[arg-type]
+            header.steps = list(map(StepRow._make, header.steps))
         folders = [entry / str(number) for number in range(len(headers))]
         if all(_is_whole(table_path(folder, table)) for folder in folders for table in TABLES):
             return list(zip(headers, folders, strict=True))

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stepscope.trace.linking import STEP_STATES, Columns
+from stepscope.trace.linking import Columns
 from stepscope.trace.schema import PHASES, Column, Table
 from stepscope.trace.sql import Connection, fetch_row, literal, literals
+from stepscope.trace.steps.tiling import ORIGINS, STEP_STATES
 
 NULL = -(2**63)
 OF_EVENT = ("id", "start_ns", "duration_ns", "finished", "correlation_id", "sequence_number", "group_sequence")
@@ -97,6 +98,6 @@ def _expression(column: Column) -> str:
     if column.name == "module":
         return "module_paths.path"
     if column.type == "VARCHAR":
-        values = STEP_STATES if column.name == "state" else PHASES
+        values = {"state": STEP_STATES, "origin": ORIGINS}.get(column.name, PHASES)
         return f"({literals(values)}::ENUM({literals(values)[1:-1]})[])[nullif({name}, -1) + 1]"
     return f"nullif({name}, -1)" if column.name.endswith("_id") else f"{name}::{column.type}"

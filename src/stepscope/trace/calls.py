@@ -20,6 +20,8 @@ class Sort(enum.IntFlag):
     RELAY = enum.auto()
     """A thread of torch_npu hands a queued launch on to the device."""
     COMPILE = enum.auto()
+    SET_UP = enum.auto()
+    """Loads or builds device code, which is done once for each kernel."""
     GC = enum.auto()
     PROFILER = enum.auto()
     OWN_FRAME = enum.auto()
@@ -36,10 +38,12 @@ _RUNTIME = {
     r"|Mem(Alloc|Free|Create|Map|Unmap|Release|SetAccess)",
     Sort.GRAPH: r"GraphLaunch",
     Sort.RELAY: r"^Dequeue",
+    Sort.SET_UP: r"(Module|Library)Load|GraphInstantiate|OpCompile",
 }
 _FRAMEWORK = {
     Sort.READ: r"^aten::_local_scalar_dense$",
     Sort.COMPILE: r"\(dynamo_timed\)$|^(entire_frame|backend)_compile$|_dynamo/convert_frame\.py\(\d+\): _compile$",
+    Sort.SET_UP: r"^Xla(Compile|Autotuner)",
     Sort.GC: r"^Python GC|^<built-in function collect>$",
     Sort.PROFILER: r"(^|/)torch(_npu)?/(autograd|profiler)/profiler\.py\(\d+\): "
     r"(step|start|stop|_transit_action|(_?start|stop|prepare)_trace)$",

@@ -35,6 +35,8 @@ class HostArrays:
     sequence: Ints
     accumulates: Flags
     """autograd adds a gradient to its parameter."""
+    steps_profiler: Flags
+    """The Python call of torch.profiler's `step`."""
 
     def is_kind(self, *kinds: str) -> Flags:
         return np.asarray(np.any([self.kind == HOST_KINDS.index(kind) for kind in kinds], 0), np.bool_)

@@ -14,11 +14,11 @@ from stepscope.trace.modules import find_modules
 from stepscope.trace.nesting import climb, find_parents, pick, self_times, sum_upwards
 from stepscope.trace.phases import find_phases
 from stepscope.trace.schema import PHASES
-
-STEP_STATES = ("complete", "cut_off", "empty")
+from stepscope.trace.steps.finding import Clues, find_steps, marked_steps
+from stepscope.trace.steps.tiling import CUT_OFF, EMPTY, ORIGINS, Tiles
 
 Columns = dict[str, Ints]
-"""By column name. -1 stands for NULL, and a phase, state or module is its index."""
+"""By column name. -1 stands for NULL, and a phase, state, origin or module is its index."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,29 @@ class DeviceArrays:
 
 
 def link(
-    host: HostArrays, device: DeviceArrays, module_names: Mapping[int, str]
+    host: HostArrays, device: DeviceArrays, module_names: Mapping[int, str], clues: Clues | None
 ) -> tuple[dict[str, Columns], list[str]]:
-    """Return the derived columns by table name, and the modules' paths. Tables that a reader began carry their `id`."""
+    """Return the derived columns by table name, and the modules' paths. Tables that a reader began carry their `id`.
+
+    Without `clues`, the steps are those that the trace marks.
+    """
     parent = find_parents(host.track, host.end)
     parent[host.is_kind("step", "phase")] = -1
     with (
         beside(len(parent), lambda: find_modules(host, parent, module_names)) as modules,
         beside(len(parent), lambda: _nest(host, parent)) as nested,
     ):
-        training = host.training_thread()
-        steps = np.flatnonzero(host.is_kind("step") & training)
-        phases = find_phases(host, parent, training, host.start[steps])
+        launch = _find_launches(host, device)
+        steps = marked_steps(host) if clues is None else find_steps(host, launch, clues)
+        anchored = len(steps.anchor) and steps.anchor[0] >= 0
+        training = host.thread == host.thread[steps.anchor[0]] if anchored else host.training_thread()
+        phases = find_phases(host, parent, training, steps.start)
 
-        step_id = pick(host.id[steps], locate(host.start[steps], host.end[steps], host.start))
+        ids = np.where(steps.anchor >= 0, pick(host.id, steps.anchor), -2 - np.arange(len(steps.anchor)))
+        step_id = pick(ids, locate(steps.start, steps.end, host.start))
+        work_step_id = pick(step_id, launch)
+        if clues is not None and not (launch >= 0).any():
+            work_step_id = pick(ids, locate(steps.start, steps.end, clues.work.start))
         phase_spans = {
             "phase": np.concatenate([np.full(len(s), PHASES.index(name)) for name, s in phases.items()]),
             "start_ns": np.concatenate([spans.starts for spans in phases.values()]),
@@ -50,12 +59,11 @@ def link(
         }
         phase = _phase_at(phase_spans, host.start)
 
-        launch = _find_launches(host, device)
         owner = pick(climb(parent, host.is_kind("runtime")), launch)
         device_self = np.zeros(len(host.id), np.int64)
         np.add.at(device_self, owner[owner >= 0], device.duration[owner >= 0])
         device_total = sum_upwards(_across_threads(host, parent, training), device_self)
-        states = _step_states(host, steps, step_id, phases, phase, launch)
+        states = steps.state if clues and clues.carried else _step_states(host, steps, phases, phase, launch)
         nesting, (module, paths) = nested(), modules()
     return {
         "host_events": {
@@ -71,16 +79,17 @@ def link(
             "id": device.id,
             "launch_id": pick(host.id, launch),
             "operator_id": pick(host.id, owner),
-            "step_id": pick(step_id, launch),
+            "step_id": work_step_id,
             "phase": pick(phase, launch),
             "module": pick(module, launch),
         },
         "steps": {
-            "id": host.id[steps],
-            "step": host.step_label[steps],
-            "start_ns": host.start[steps],
-            "duration_ns": host.end[steps] - host.start[steps],
+            "id": ids,
+            "step": steps.number,
+            "start_ns": steps.start,
+            "duration_ns": steps.end - steps.start,
             "state": states,
+            "origin": np.full(len(ids), ORIGINS.index(steps.origin)),
         },
         "phase_spans": phase_spans,
     }, paths
@@ -123,16 +132,14 @@ def _across_threads(host: HostArrays, parent: Ints, training: Flags) -> Ints:
     return joined
 
 
-def _step_states(
-    host: HostArrays, steps: Ints, step_id: Ints, phases: dict[str, Spans], phase: Ints, launch: Ints
-) -> Ints:
-    states = np.where(host.finished[steps], STEP_STATES.index("complete"), STEP_STATES.index("cut_off"))
+def _step_states(host: HostArrays, steps: Tiles, phases: dict[str, Spans], phase: Ints, launch: Ints) -> Ints:
+    states = np.where((pick(host.finished, steps.anchor) == 0) & (steps.origin != "whole"), CUT_OFF, steps.state)
     # A loop that ends inside a window leaves one more step, holding the failed fetch or what follows the loop.
     work = host.is_kind("operator", "collective") & (phase != PHASES.index("data"))
     work[launch[launch >= 0]] = True
-    has_work = np.isin(host.id[steps], step_id[work])
+    has_work = np.bincount(locate(steps.start, steps.end, host.start[work]) + 1, minlength=len(states) + 1)[1:] > 0
     training = phases["forward"] | phases["backward"] | phases["optimizer"]
-    trains = training.within(host.start[steps], host.end[steps]) > 0
-    if len(steps) > 1 and ((has_work.any() and not has_work[-1]) or (trains[:-1].all() and not trains[-1])):
-        states[-1] = STEP_STATES.index("empty" if host.finished[steps[-1]] else "cut_off")
+    trains = training.within(steps.start, steps.end) > 0
+    if len(states) > 1 and ((has_work.any() and not has_work[-1]) or (trains[:-1].all() and not trains[-1])):
+        states[-1] = CUT_OFF if states[-1] == CUT_OFF else EMPTY
     return states

@@ -70,7 +70,7 @@ HOST_EVENTS = Table(
         *_THREAD,
         *_TIMES,
         Column("finished", "BOOLEAN", "False if recording stopped first, so the duration is a lower bound"),
-        Column("step_label", "BIGINT", "On a step range, its number"),
+        Column("step_label", "BIGINT", "On a step range, its number; on an NVTX range, its payload"),
         Column("role", "VARCHAR", "The phase that the range itself shows the loop to be in"),
         Column("loader", "VARCHAR", "On a data range, inline or workers; restart on what begins a pass"),
         Column("launches", "BOOLEAN", "The call starts a kernel, so a whole trace holds that kernel"),
@@ -207,12 +207,13 @@ TRACKS = Table(
 
 STEPS = Table(
     "steps",
-    "The steps of the training thread.",
+    "The steps, marked or inferred, on the host's timeline. Each begins where the one before it ended.",
     (
-        _derived("id", "BIGINT", "The id of the step's range in host_events"),
+        _derived("id", "BIGINT", "The host event that marks it, or that it was inferred from; negative if none"),
         _derived("step", "BIGINT", "The step's number"),
         *_DERIVED_TIMES,
-        _derived("state", "VARCHAR", "complete; cut_off by the end of recording; or empty, after the last batch"),
+        _derived("state", "VARCHAR", "complete; cut_off by the recording; empty, after the last batch; or warm_up"),
+        _derived("origin", "VARCHAR", "marker, pattern, range, optimizer, loader, calls, kernels or whole"),
     ),
 )
 

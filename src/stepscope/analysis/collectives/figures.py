@@ -37,7 +37,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """By step. A capture that marks none has one, numbered -1. With a device, a step lasts until its work is done."""
+    """By step. With a device, a step lasts until its work is done."""
 
     numbers: Ints
     complete: Flags
@@ -71,7 +71,7 @@ class Calls:
     end: Ints
     sequence: Ints
     step: Ints
-    """The number of the step that made the call."""
+    """The number of the step that made the call, where other ranks number it the same."""
     held: Spans
     """The time in which the rank could do nothing until a collective ended."""
     work: Work

@@ -16,12 +16,14 @@ from stepscope.analysis.timeline import DeviceActivity, HostActivity, device_act
 from stepscope.store.dataset import Capture
 from stepscope.trace.intervals import Ints, Spans
 from stepscope.trace.sql import Connection
+from stepscope.trace.steps.tiling import NUMBERED
 
 _LONG_NS = 1_000_000
 
 _BY_SORT = """SELECT names, process_group, group_ranks, elements_in, elements_out, element_type, shapes, types, peer,
         phase, list(called), list(start_ns), list(end_ns), list(coalesce(group_sequence, -1)), list(coalesce(step, -1))
-    FROM ({}) LEFT JOIN (SELECT id AS step_id, step FROM steps) USING (step_id) GROUP BY ALL ORDER BY min(called)"""
+    FROM ({calls}) LEFT JOIN (SELECT id AS step_id, step FROM steps WHERE origin IN {numbered})
+    USING (step_id) GROUP BY ALL ORDER BY min(called)"""
 
 _ON_DEVICE = """SELECT [work.collective, caller.collective, caller.name, work.name] AS names,
         coalesce(work.process_group, caller.process_group) AS process_group,
@@ -62,7 +64,9 @@ def measure_calls(
     """None without collectives. Pass `on_device` if the device ran any, even if its timeline has holes."""
     if not on_device and (device is not None or not host.waiting):
         return None
-    rows = connection.execute(_BY_SORT.format(_ON_DEVICE if on_device else _ON_HOST)).fetchall()
+    rows = connection.execute(
+        _BY_SORT.format(calls=_ON_DEVICE if on_device else _ON_HOST, numbered=NUMBERED)
+    ).fetchall()
     if not rows:
         return None
     called, start, end, sequence, step = (np.concatenate([row[at] for row in rows]) for at in range(-5, 0))
@@ -85,7 +89,7 @@ def measure_calls(
         sequence=sequence[order],
         step=step[order],
         held=held,
-        work=measure_work(connection, arrays, host, device, steps, held, (int(start.min()), int(end.max()))),
+        work=measure_work(connection, arrays, host, device, steps, held),
     )
 
 

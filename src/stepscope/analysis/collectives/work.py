@@ -8,7 +8,7 @@ import numpy as np
 
 from stepscope.analysis.arrays import Arrays, DeviceEvents
 from stepscope.analysis.collectives.figures import Site, Work
-from stepscope.analysis.steps import Step, device_edges
+from stepscope.analysis.steps import Step
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
 from stepscope.trace.frames import FRAME, is_plumbing
 from stepscope.trace.intervals import Ints, Spans
@@ -41,17 +41,11 @@ def measure_work(
     device: DeviceActivity | None,
     steps: list[Step],
     held: Spans,
-    extent: tuple[int, int],
 ) -> Work:
-    """`extent` stands in for a step if there is none."""
-    if steps:
-        starts, ends = device_edges(arrays, device)
-        numbers, complete = np.array([step.number for step in steps]), np.array([step.complete for step in steps])
-        shapes, weights = _shapes(connection, arrays), _weights(arrays)
-        chosen = f"step_id IN ({', '.join(map(str, arrays.steps.id[complete])) or 'NULL'})"
-    else:
-        starts, ends, numbers, shapes = (np.array([value], np.int64) for value in (*extent, -1, 0))
-        complete, weights, chosen = np.ones(1, np.bool_), 0, f"start_ns BETWEEN {extent[0]} AND {extent[1]}"
+    starts, ends = arrays.steps.start, arrays.steps.end
+    numbers, complete = np.array([step.number for step in steps]), np.array([step.complete for step in steps])
+    shapes, weights = _shapes(connection, arrays), _weights(arrays)
+    chosen = f"step_id IN ({', '.join(map(str, arrays.steps.id[complete])) or 'NULL'})"
     free = Spans.of(starts, ends) - held
     phases = np.zeros((len(starts), len(PHASES)), np.int64)
     idle = free if device is None else free - device.compute

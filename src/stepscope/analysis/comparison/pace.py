@@ -60,12 +60,6 @@ def traced_pace(job: Job) -> Pace | None:
     return _mean_over_ranks([_of_steps(figures) for figures in job.ranks if figures.complete_steps])
 
 
-def whole_pace(job: Job) -> Pace | None:
-    """For traces that mark no steps: each capture is one."""
-    paces = [_of_parts(WHOLE, [each.parts for each in figures.stretches]) for figures in job.ranks if figures.stretches]
-    return _mean_over_ranks(paces)
-
-
 def _of_log(log: Log) -> Pace:
     rows = log.rows
     single = log.steps == 1
@@ -85,13 +79,10 @@ def _of_log(log: Log) -> Pace:
 def _of_steps(figures: RankFigures) -> Pace:
     steps = figures.complete_steps
     on_device = all(step.breakdown.on_device for step in steps)
-    pace = _of_parts(TRACE, [step.breakdown.parts if on_device else step.breakdown.phases for step in steps])
+    source = WHOLE if all(step.origin == "whole" for step in steps) else TRACE
+    pace = _of_parts(source, [step.breakdown.parts if on_device else step.breakdown.phases for step in steps])
     numbers = np.array([step.number for step in steps], np.int64)
-    pace = replace(pace, numbers=numbers) if (np.diff(numbers) > 0).all() else pace
-    if figures.device_pace_ns and (behind := figures.device_pace_ns - pace.durations.mean()) > 0:
-        phases = pace.phases | {"compute": pace.phases.get("compute", 0) + np.full(len(pace), behind)}
-        return replace(pace, durations=pace.durations + behind, phases=phases)
-    return pace
+    return replace(pace, numbers=numbers) if (np.diff(numbers) > 0).all() else pace
 
 
 def _of_parts(source: str, steps: list[dict[str, int]]) -> Pace:

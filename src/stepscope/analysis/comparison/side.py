@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean, geometric_mean
 
 from stepscope._errors import InputError
-from stepscope.analysis.comparison.pace import Pace, logged_pace, traced_pace, whole_pace
+from stepscope.analysis.comparison.pace import WHOLE, Pace, logged_pace, traced_pace
 from stepscope.analysis.comparison.settling import Settled, settle
 from stepscope.analysis.comparison.work import Work, measure_work
 from stepscope.analysis.job import Job
@@ -26,7 +26,6 @@ class Measured:
     job: Job
     logged: Pace | None
     traced: Pace | None
-    whole: Pace | None
     work: Work
 
 
@@ -81,8 +80,8 @@ def is_blend(job: Job) -> bool:
 def measure_run(name: str, dataset: Dataset, job: Job) -> Measured:
     if is_blend(job):
         raise InputError(f"{name}: these are not the traces of one run; give each run a folder of its own")
-    run = Measured(name, job, logged_pace(job), traced_pace(job), whole_pace(job), measure_work(dataset, job))
-    if run.logged is None and run.traced is None and run.whole is None:
+    run = Measured(name, job, logged_pace(job), traced_pace(job), measure_work(dataset, job))
+    if run.logged is None and run.traced is None:
         raise InputError(f"{name}: it holds no whole step, so there is no step time to compare")
     return run
 
@@ -94,11 +93,13 @@ def pair_up(before: Sequence[Measured], after: Sequence[Measured]) -> tuple[Side
         [run.logged for run in runs if run.logged is not None and len(run.logged) >= _ENOUGH_LOGGED],
         [run.traced for run in runs if run.traced is not None],
         [pace for run in runs if (pace := run.logged or run.traced) is not None],
-        [run.whole for run in runs if run.whole is not None],
     )
-    paces = next((paces for paces in choices if len(paces) == len(runs)), None)
-    if paces is None:
-        name = next(run.name for run in runs if not (run.logged or run.traced))
-        raise InputError(f"{name}: it marks no steps, so it cannot be compared with a run that does")
+    paces = next(paces for paces in choices if len(paces) == len(runs))
+    if 0 < sum(pace.source == WHOLE for pace in paces) < len(paces):
+        name = next(run.name for run, pace in zip(runs, paces, strict=True) if pace.source == WHOLE)
+        raise InputError(
+            f"{name}: it marks no steps and none repeats in it, so it cannot be compared with a run that has steps; "
+            "name them with --step-range"
+        )
     settled = settle(paces, len(before))
     return Side(before, settled[: len(before)]), Side(after, settled[len(before) :])

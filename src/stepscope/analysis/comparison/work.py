@@ -56,21 +56,21 @@ class Work:
 
 
 def measure_work(dataset: Dataset, job: Job) -> Work:
-    work, ranks = Work(), some_of([figures for figures in job.ranks if figures.complete_steps or figures.stretches])
+    work, ranks = Work(), some_of([figures for figures in job.ranks if figures.complete_steps])
     with connect() as connection:
         for figures in ranks:
             steps, own = [step.number for step in figures.complete_steps], Work()
             for capture in dataset.of_ranks([figures.rank]):
                 capture.open(connection)
                 _add_capture(connection, steps, own)
-            work.add(own, 1 / len(steps or figures.stretches) / len(ranks))
+            work.add(own, 1 / len(steps) / len(ranks))
     _add_logs(job, work)
     return work
 
 
 def _add_capture(connection: Connection, steps: list[int], work: Work) -> None:
-    query = _QUERY.format(chosen=_COMPLETE if steps else "true")
-    for table, name, calls, ns in connection.execute(query, {"numbers": steps} if steps else {}).fetchall():
+    query = _QUERY.format(chosen=_COMPLETE)
+    for table, name, calls, ns in connection.execute(query, {"numbers": steps}).fetchall():
         if table == "function":
             frame = re.match(FRAME, name)
             if frame is None or is_plumbing(frame[1]):

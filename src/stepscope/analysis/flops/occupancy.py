@@ -11,12 +11,9 @@ from stepscope.trace.intervals import Flags, Ints, Spans
 
 
 def on_devices(
-    kernels: Kernels, counting: Counting, chosen: Flags, steps: Spans, devices: Ints, paced_ns: int
-) -> tuple[list[dict[str, int]], int | None]:
-    """Return the busy time of each device in parts, and the devices' time for the steps if the host ran ahead.
-
-    `chosen` is the work that the steps launched, and `paced_ns` their time at the device's pace, or 0.
-    """
+    kernels: Kernels, counting: Counting, chosen: Flags, steps: Spans, devices: Ints
+) -> list[dict[str, int]]:
+    """The busy time of each device, in parts. `chosen` is the work that the steps launched."""
     recomputed = np.append(counting.recomputed, False)[kernels.owner]
     sorts = {
         "matrix": kernels.counted & ~recomputed,
@@ -35,13 +32,10 @@ def on_devices(
         _partition({part: spans(rows & chosen & (kernels.device == device)) for part, rows in sorts.items()})
         for device in devices
     ]
-    busiest_ns = max((sum(parts.values()) for parts in busy), default=0)
-    if paced_ns or busiest_ns > steps.total:
-        return busy, max(paced_ns or int(ends[chosen].max() - kernels.start[chosen].min()), busiest_ns)
     # What the device did during the steps, beyond the amount that they launched. A steady lag adds nothing.
     for device, parts in zip(devices, busy, strict=True):
         parts["earlier_work"] = max((spans(kernels.device == device) & steps).total - sum(parts.values()), 0)
-    return busy, None
+    return busy
 
 
 def on_host(tree: Tree, counting: Counting, steps: Spans, waiting: Spans) -> dict[str, int]:

@@ -14,7 +14,7 @@ from stepscope.analysis.flops.counting import Counting, count
 from stepscope.analysis.flops.kernels import Kernels, load_kernels
 from stepscope.analysis.flops.totals import PlainKernel, Side, Tally, Uses
 from stepscope.analysis.flops.tree import Distinct, Tree, load_tree
-from stepscope.analysis.steps import Step
+from stepscope.analysis.steps import Step, runs_ahead
 from stepscope.trace.intervals import Flags, Ints, Spans
 from stepscope.trace.kernels import FAMILIES, MATRIX_FAMILIES, PRECISIONS, classify
 from stepscope.trace.notices import Notice
@@ -31,7 +31,6 @@ class Setting:
 
     side: Side
     steps: list[Step]
-    device_pace_ns: int | None
     waiting: Spans | None
     device_names: dict[str, str]
 
@@ -81,14 +80,13 @@ def add_capture(connection: Connection, arrays: Arrays, setting: Setting, tally:
     wall_ns = int(durations.sum())
     busy: list[dict[str, int]] = []
     if setting.side == "device":
-        paced_ns = (setting.device_pace_ns or 0) * len(ids)
-        busy, device_ns = occupancy.on_devices(kernels, counting, in_steps, stretches, devices, paced_ns)
+        busy = occupancy.on_devices(kernels, counting, in_steps, stretches, devices)
         host = arrays.host
         waits = host.spans(host.where(lambda sort: sort.kind == "runtime") & (host.end - host.start > _WAIT_NS))
         tally.host_waits_ns += (waits & stretches).total
-        if device_ns is not None:
-            tally.host_waits_ns += device_ns - wall_ns
-            wall_ns, tally.paced_by_device = device_ns, True
+        if runs_ahead(complete := [step for step in setting.steps if step.complete]):
+            tally.host_waits_ns += wall_ns - sum(step.host_ns for step in complete)
+            tally.paced_by_device = True
     elif setting.side == "host":
         busy = [occupancy.on_host(tree, counting, stretches, setting.waiting or Spans.of())]
     tally.busy_known &= bool(busy) and all(step.trusted for step in setting.steps)

@@ -112,7 +112,7 @@ def read_events(arrays: Arrays) -> tuple[Calls, Work]:
     thread = host.values(lambda sort: numbers[sort.thread], dtype=np.int32)
     launched = np.bincount(thread[device.launch[device.launch >= 0]], minlength=len(numbers))
     drives = (launched > 0) & (launched >= _LEAST_LAUNCH_SHARE * launched.sum())
-    drives[[numbers[sort.thread] for sort in host.sorts if sort.role == "backward" or sort.kind == "step"]] = True
+    drives[[numbers[each] for each in arrays.loop_threads]] = True
     name, labels = host.numbered(lambda sort: (sort.kind, sort.name))
     calls = Calls(
         id=host.id,

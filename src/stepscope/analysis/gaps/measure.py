@@ -7,16 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from stepscope.analysis.arrays import Arrays
+from stepscope.analysis.arrays import Arrays, Steps
 from stepscope.analysis.gaps.causes import Partition, partition
 from stepscope.analysis.gaps.doubts import OPAQUE_GRAPHS
 from stepscope.analysis.gaps.events import Calls, Work, read_events
 from stepscope.analysis.gaps.figures import CriticalPath, Gaps, Launches, Site, StepGaps
-from stepscope.analysis.gaps.path import as_far_as_known, critical_path, with_blocked_launches, with_frees
+from stepscope.analysis.gaps.path import (
+    as_far_as_known,
+    critical_path,
+    with_blocked_launches,
+    with_frees,
+    with_silent_waits,
+)
 from stepscope.analysis.gaps.places import largest, places_of
 from stepscope.analysis.gaps.sites import costliest_sites
 from stepscope.analysis.gaps.syncs import Syncs, find_syncs, transfers
-from stepscope.analysis.steps import Step
+from stepscope.analysis.steps import Step, as_device_sees, runs_ahead
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
 from stepscope.trace.calls import Sort
 from stepscope.trace.intervals import Flags, Ints, Spans
@@ -39,18 +45,19 @@ def measure_gaps(
     bounds = Spans.of(starts, ends) | counted
 
     syncs = find_syncs(calls, work)
-    idle = partition(calls, work, syncs, host, bounds, int(starts[1]) if len(complete) > 1 else None)
+    seen = as_device_sees(host, arrays.steps)
+    idle = partition(calls, work, syncs, seen, bounds, int(starts[1]) if len(complete) > 1 else None)
     held_up = _held_up(work, syncs, device) - idle.in_graphs | idle.spans["copy_call"]
     launch_times = np.sort(calls.start[np.bincount(work.launch + 1, minlength=len(calls.id) + 1)[1:] > 0])
-    launches = np.searchsorted(launch_times, ends) - np.searchsorted(launch_times, starts)
+    launches = np.bincount(arrays.steps.at(launch_times) + 1, minlength=len(steps) + 1)[1:]
 
     def by_phase(spans: Spans) -> list[dict[str, int]]:
-        parts = {phase: (spans & own).within(starts, ends).tolist() for phase, own in host.phases.items() if len(spans)}
+        parts = {phase: (spans & own).within(starts, ends).tolist() for phase, own in seen.phases.items() if len(spans)}
         return [{phase: ns[index] for phase, ns in parts.items() if ns[index]} for index in range(len(steps))]
 
     causes = {cause: by_phase(spans) for cause, spans in idle.spans.items()}
     steps = list(steps)
-    if any(step.device_span for step in steps):
+    if runs_ahead(steps):
         running, staging = _by_launch(work, held_up, host, len(steps)), by_phase(held_up - work.busy)
         copying = [dict(Counter(one) + Counter(other)) for one, other in zip(running, staging, strict=True)]
     else:
@@ -60,8 +67,8 @@ def measure_gaps(
         breakdown = replace(steps[index].breakdown, input_stall_ns=sum(own.get("data", {}).values()))
         steps[index] = replace(steps[index], breakdown=breakdown, gaps=StepGaps(own, copies, int(launches[index])))
 
-    waits = counted.holds(syncs.start)
-    in_steps = counted.holds(work.called) if len(complete) else np.ones(len(work.id), np.bool_)
+    waits = np.isin(arrays.steps.at(syncs.start), complete) | (not len(complete))
+    in_steps = np.isin(work.step, complete) | (not len(complete))
     places = {cause: places_of(calls, idle.spans[cause] & counted) for cause in ("host_code", "allocator")}
     relay_bound = idle.relayed.total > idle.spans["launching"].total / 2
     launching = (idle.relayed if relay_bound else idle.spans["launching"]) & counted
@@ -83,7 +90,7 @@ def measure_gaps(
         ),
         copies=_copy_sites(calls, work, held_up, in_steps),
         launches=_launches(calls, work, in_steps),
-        path=_typical_path(calls, work, syncs, idle, host, steps, starts, complete),
+        path=_typical_path(calls, work, syncs, idle, host, arrays.steps, complete),
         has_stacks=bool(calls.of_kind("python").any()),
         relay_bound=relay_bound,
         doubted=idle.doubt is not None,
@@ -159,27 +166,20 @@ def _typical_path(
     syncs: Syncs,
     idle: Partition,
     host: HostActivity,
-    steps: list[Step],
-    starts: Ints,
+    steps: Steps,
     complete: Ints,
 ) -> CriticalPath:
-    """A step runs from the end of the one before to its own, on the host or the device, whichever is later."""
+    """Of the median step."""
     number, first, last, final = None, int(work.start[0]), int(work.end.max()), int(work.end.argmax())
     if len(complete):
-        owned = np.flatnonzero(work.step >= 0)
-        owner = work.step[owned]
-        ends = starts + np.array([step.duration_ns for step in steps])
-        done = ends.copy()
-        np.maximum.at(done, owner, work.end[owned])
-        # Work from before the recording may still be running as its first step begins.
-        backlog = work.end[work.start < work.start[owned].min()].max(initial=starts[0]) if len(owned) else starts[0]
-        begun = np.minimum(np.maximum(starts, np.r_[backlog, done[:-1]]), done)
-        index = complete[np.argsort((done - begun)[complete], kind="stable")[(len(complete) - 1) // 2]]
-        number, first, last = steps[index].number, int(begun[index]), int(done[index])
-        own = owned[owner == index]
-        final = int(own[work.end[own].argmax()]) if last > ends[index] else -1
-    path = critical_path(work, with_blocked_launches(calls, work, with_frees(calls, work, syncs)), first, last, final)
-    path = as_far_as_known(path, calls, idle, host.phases.get("data", Spans.of()))
+        index = complete[np.argsort((steps.end - steps.start)[complete], kind="stable")[(len(complete) - 1) // 2]]
+        number, first, last = steps.numbers[index], int(steps.start[index]), int(steps.end[index])
+        final = int(np.append(-1, np.flatnonzero(work.end == last))[-1])
+    loading = host.phases.get("data", Spans.of())
+    waits = with_blocked_launches(calls, work, with_frees(calls, work, syncs))
+    waits = waits if idle.doubt else with_silent_waits(calls, work, waits, loading, last)
+    path = critical_path(work, waits, first, last, final)
+    path = as_far_as_known(path, calls, idle, loading)
     return CriticalPath(
         step=number,
         kinds={kind: spans.total for kind, spans in path.spans.items() if len(spans)},

@@ -27,6 +27,7 @@ KINDS = (
 _WORK_KINDS = {"kernel": "compute", "memset": "compute", "collective": "communication", "copy": "copy"}
 _PAUSE_NS = 10_000
 """The longest pause between two kernels of a stream that needs no other explanation."""
+_MOSTLY = 2 / 3
 _FULL_QUEUE = 500
 """CUDA's queue has about a thousand places, and events and large arguments take some."""
 
@@ -107,14 +108,28 @@ def with_blocked_launches(calls: Calls, work: Work, syncs: Syncs) -> Syncs:
     freed = work.last_ended(end)
     full = (work.queued(start - 1) >= _FULL_QUEUE) & (freed >= 0) & (end - pick(work.end, freed) <= LATENCY_NS)
     blocked, awaited = in_step | full, np.where(in_step, own, freed)
-    order = np.argsort(np.r_[syncs.end, end[blocked]], kind="stable")
+    return _with_waits(syncs, launch[blocked], start[blocked], end[blocked], awaited[blocked])
 
-    def joined(first: Ints, second: Ints) -> Ints:
-        return np.concatenate((first, second[blocked]))[order]
 
-    row, lead = joined(syncs.row, launch), joined(syncs.lead, np.zeros_like(launch))
-    start, end = joined(syncs.start, start), joined(syncs.end, end)
-    return replace(syncs, row=row, start=start, end=end, awaited=joined(syncs.awaited, awaited), lead=lead)
+def with_silent_waits(calls: Calls, work: Work, syncs: Syncs, loading: Spans, last: int) -> Syncs:
+    """A host can wait in any call: on a flag that a kernel sets, on a callback, or by polling.
+
+    So one that starts no operator and launches nothing, while the device is mostly busy, is taken to wait for it.
+    """
+    signs = np.sort(np.r_[calls.start[calls.of_kind("operator")], work.called[work.launch >= 0], last], kind="stable")
+    silent = np.flatnonzero(np.diff(signs) > LATENCY_NS)
+    start, end = signs[silent], signs[silent + 1]
+    awaited = work.last_ended(end)
+    done = pick(work.end, awaited)
+    waits = (work.busy.within(start, end) >= _MOSTLY * (end - start)) & (awaited >= 0) & (done > start)
+    waits &= (loading | syncs.spans).within(start, end) < (end - start) // 2
+    return _with_waits(syncs, np.full(waits.sum(), -1), start[waits], done[waits], awaited[waits])
+
+
+def _with_waits(syncs: Syncs, row: Ints, start: Ints, end: Ints, awaited: Ints) -> Syncs:
+    order = np.argsort(np.r_[syncs.end, end], kind="stable")
+    more = {"row": row, "start": start, "end": end, "awaited": awaited, "lead": np.zeros_like(row)}
+    return replace(syncs, **{name: np.r_[getattr(syncs, name), values][order] for name, values in more.items()})
 
 
 def as_far_as_known(path: Path, calls: Calls, idle: Partition, loading: Spans) -> Path:

@@ -74,7 +74,7 @@ class Ranges:
 
 def read_ranges(arrays: Arrays, *, on_cpu: bool) -> Ranges:
     host = arrays.host
-    threads = {sort.thread for sort in host.sorts if sort.kind == "step" or sort.role == "backward"}
+    threads = arrays.loop_threads
     sort, ours = host.values(_sort_of, dtype=np.int8), host.where(lambda sort: sort.thread in threads)
     # A compiled region also holds the Python between its graphs, but older versions do not mark the graphs.
     compiled = _GRAPH if (sort == _GRAPH).any() else _REGION

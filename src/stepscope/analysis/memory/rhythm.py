@@ -31,7 +31,7 @@ class Rhythm:
 
 
 def find_rhythm(connection: Connection, events: Events) -> Rhythm:
-    """Without marked steps, each ends with the last update that follows a backward pass."""
+    """Without steps, as in a snapshot, each ends with the last update that follows a backward pass."""
     update_times = fetch_ints(
         connection,
         """SELECT start_ns + duration_ns AS time FROM host_events
@@ -43,7 +43,7 @@ def find_rhythm(connection: Connection, events: Events) -> Rhythm:
     steps = fetch_ints(
         connection,
         """SELECT step, start_ns AS first, start_ns + duration_ns AS last FROM steps
-        WHERE state = 'complete' ORDER BY start_ns""",
+        WHERE state = 'complete' AND origin != 'whole' ORDER BY start_ns""",
     )
     if len(steps["step"]):
         starts, ends = events.states_at(steps["first"]), np.maximum.accumulate(events.states_at(steps["last"]))

@@ -21,7 +21,7 @@ def _summary_lines(report: dict[str, Any]) -> dict[str, str]:
     time, flops = report["ranks"][0]["step_time"], report["ranks"][0]["flops"] or {}
     if time is None:
         return dict.fromkeys(("Step time (ms)", *_FIGURES), "unknown (no whole step was recorded)")
-    lines = {"Step time (ms)": _figure(max(time["mean_ms"], time["device_paced_ms"] or 0))}
+    lines = {"Step time (ms)": _figure(time["mean_ms"])}
     why = "no FLOPs could be counted"
     if flops.get("tflop_per_step"):
         reasons = (notice["message"] for notice in report["warnings"] if notice["kind"] in _NO_PEAK)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from stepscope._errors import InputError
 from stepscope.readers.base import Header, subgroups_among, text_or_none, whole_or_none
 from stepscope.runfolder.manifest import parse_manifest
 from stepscope.trace.notices import Notice
+from stepscope.trace.steps.tiling import ORIGINS, STEP_STATES, StepRow
 
 
 def as_json(value: object) -> str:
@@ -34,6 +36,7 @@ def header_document(header: Header) -> dict[str, Any]:
         "recording": header.recording,
         "manifest": header.manifest,
         "warnings": notice_documents(header.notices),
+        "steps": [{name: str(value) for name, value in step._asdict().items()} for step in header.steps],
     }
 
 
@@ -52,7 +55,8 @@ def restore_header(path: Path, document: dict[str, Any], job_warnings: object) -
         recording=text_or_none(document.get("recording")),
         manifest=manifest,
         subgroups=subgroups_among(document.get("subgroups"), None),
-        notices=_restore_notices(document.get("warnings")),
+        notices=[each for each in _restore_notices(document.get("warnings")) if each.kind != "guessed_steps"],
+        steps=_restore_steps(path, document.get("steps")),
         job_notices=_restore_notices(job_warnings),
     )
 
@@ -66,6 +70,17 @@ def check_version(path: Path, version: object, known: int) -> None:
 
 def objects_in(value: object) -> list[dict[str, Any]]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def _restore_steps(path: Path, documents: object) -> list[StepRow]:
+    steps = []
+    for each in objects_in(documents):
+        *numbers, state, origin = (str(each.get(name)) for name in StepRow._fields)
+        whole = all(re.fullmatch(r"-?[0-9]{1,19}", number) and abs(int(number)) < 2**62 for number in numbers)
+        if not whole or state not in STEP_STATES or origin not in ORIGINS:
+            raise InputError(f"{path}: its description of the steps is damaged")
+        steps.append(StepRow._make([*map(int, numbers), state, origin]))
+    return steps
 
 
 def _restore_notices(documents: object) -> list[Notice]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from stepscope._errors import InputError
 from stepscope.readers import labels
 from stepscope.readers.base import Advance, Header, ReadCapture, Reader
-from stepscope.readers.nsight import steps, tables
+from stepscope.readers.nsight import tables
 from stepscope.readers.nsight.ranks import find_ranks
 from stepscope.readers.nsight.session import Session, is_export, read_session
 from stepscope.readers.sqlite import journals, open_database, table_names
 from stepscope.runfolder.labels import STEP_PREFIX
 from stepscope.trace.notices import Notice, counted
-from stepscope.trace.sql import Connection, fetch_row
+from stepscope.trace.sql import Connection, fetch_row, literal
+from stepscope.trace.steps.names import STEP_NAME
 
 
 class NsightReader(Reader):
@@ -44,8 +45,7 @@ def read_export(
             message = "nsys gives no ranks, so they are guessed from the order of GPUs and then of process ids."
             header.notices.append(Notice("guessed_ranks", message))
         _survey(connection, session, pid, devices[pid], header)
-        host_events, header_notices = steps.with_steps(connection, f"FROM nsys_host WHERE process = {pid}")
-        header.notices += header_notices
+        host_events = f"SELECT *, try_cast(payload AS UINTEGER) AS step_label FROM nsys_host WHERE process = {pid}"
         queries = {
             name: f"FROM nsys_{name} WHERE process = {pid}" for name in ("device_events", "memory_events", "tracks")
         }
@@ -72,7 +72,7 @@ def _working_processes(connection: Connection, origin: Path) -> tuple[dict[int, 
         raise InputError(f"{origin}: it holds no CUDA or NVTX events; record with nsys profile --trace=cuda,nvtx")
     working = [row for row in rows if row[1]]
     # A process that only steps under a name of the user's is a rank too, if no other shows more.
-    working = working or [row for row in rows if row[2] and steps.has_steps(connection, row[0])]
+    working = working or [row for row in rows if row[2] and _names_steps(connection, row[0])]
     working = working or [row for row in rows if row[2]] or rows
     devices = {pid: used for pid, _, _, _, used in working}
     idle = [events for pid, _, _, events, _ in rows if pid not in devices]
@@ -81,6 +81,11 @@ def _working_processes(connection: Connection, origin: Path) -> tuple[dict[int, 
     processes = counted(len(idle), "process", "processes")
     message = f"{origin.name}: left out {counted(sum(idle), 'event')} of {processes} with no kernels and no steps."
     return devices, [Notice("other_processes", message)]
+
+
+def _names_steps(connection: Connection, pid: int) -> bool:
+    named = f"kind = 'mark' AND regexp_matches(lower(trim(name)), {literal(STEP_NAME)})"
+    return bool(fetch_row(connection, f"SELECT EXISTS (FROM nsys_host WHERE process = {pid} AND {named})")[0])
 
 
 def _survey(connection: Connection, session: Session, pid: int, devices: list[int], header: Header) -> None:

@@ -14,8 +14,6 @@ def step_parts(report: Report) -> tuple[str, list[Part]]:
     """A title, and the partition that the terminal shows too."""
     if report.step_time is not None:
         return "Where the step goes", time_parts(report.step_time.breakdown_ms)
-    if report.trace_breakdown_ms is not None:
-        return "Where the whole trace goes", time_parts(report.trace_breakdown_ms)
     if report.step_log is not None:
         return phases_title(report.step_log.step_time), time_parts(report.step_log.step_time.phases_ms)
     return "", []

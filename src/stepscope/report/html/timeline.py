@@ -82,6 +82,5 @@ def _lane(lane: Lane, origin: int, names: dict[str, int]) -> dict[str, Any]:
 
 def _export(source: Source, *options: str) -> str:
     paths = [f"./{path}" if str(path).startswith("-") else str(path) for path in source.paths]
-    attempt = [] if source.attempt is None else ["--attempt", str(source.attempt)]
     words = paths if len(paths) <= _MOST_PATHS else ["PATH..."]
-    return shlex.join(["stepscope", "export", *words, *attempt, *options, "-o", "timeline.pftrace"])
+    return shlex.join(["stepscope", "export", *words, *source.flags, *options, "-o", "timeline.pftrace"])

@@ -153,7 +153,7 @@ def _step_time(report: Report) -> Tile | None:
         if glance.has_uneven_steps(report):
             detail += f"; median {in_ms(time.median_ms)}"
         if time.device_paced_ms is not None:
-            detail += f", on the host; {in_ms(time.device_paced_ms)} on the device"
+            detail += f", on the device; {in_ms(time.host_ms)} on the host"
         if unrecorded := glance.unrecorded_time(report):
             detail += f"; {in_ms(unrecorded.mean_ms)} without the profiler"
         return Tile("Step time", number(time.mean_ms, "ms"), "ms", detail)
