@@ -113,8 +113,8 @@ def test_after_sigkill_the_earlier_window_is_readable(root):
 def test_a_handlers_fault_is_logged_and_recorded(root):
     faults = [capture["faults"] for capture in manifests(root / "handler_raises")[0]["captures"]]
     assert faults == [
-        ["on_trace_ready failed with ZeroDivisionError: division by zero"],
-        ["on_trace_ready failed with SystemExit: 9"],
+        ["on_trace_ready failed with ZeroDivisionError"],
+        ["on_trace_ready failed with SystemExit"],
     ]
     assert (root / "handler_raises.err").read_text().count("on_trace_ready failed") == 2
     assert kinds(report_of(root / "handler_raises")) == ["window_fault"] * 2

@@ -156,14 +156,14 @@ class Output:
             for path in stored if backend.tensorboard else ():
                 self._folder.show_to_tensorboard(path)
         if self._options.on_trace_ready is not None:
-            with self._noting_faults(record, "on_trace_ready"), signal_mask(self._jobs_mask):
+            with self._noting_faults(record, "on_trace_ready", is_users=True), signal_mask(self._jobs_mask):
                 self._options.on_trace_ready(replace(artifact, files=tuple(stored)))
 
     def _store(self, file: Path, artifact: Artifact, record: CaptureRecord) -> Path:
         """A file that cannot have the name asked for keeps its usual one."""
         wanted = None
         if self._options.file_name is not None:
-            with self._noting_faults(record, "file_name"):
+            with self._noting_faults(record, "file_name", is_users=True):
                 name = self._options.file_name(artifact, file.name)
                 wanted = None if name is None else Path(name)
         stored = self._folder.store(file, wanted is None or wanted.suffix == ".gz")
@@ -173,12 +173,14 @@ class Output:
         return stored
 
     @contextlib.contextmanager
-    def _noting_faults(self, record: CaptureRecord, what: str) -> Iterator[None]:
+    def _noting_faults(self, record: CaptureRecord, what: str, *, is_users: bool = False) -> Iterator[None]:
+        """The message from a user's function may quote a token, so only the job's own log gets it."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            record.faults.append(f"{what} failed with {type(error).__name__}: {error}")
-            log.warning("stepscope: %s. Training goes on.", record.faults[-1])
+            fault = f"{what} failed with {type(error).__name__}"
+            record.faults.append(fault if is_users else f"{fault}: {error}")
+            log.warning("stepscope: %s: %s. Training goes on.", fault, error)
             self._write_manifest()
 
     def _request_manifest(self) -> None:

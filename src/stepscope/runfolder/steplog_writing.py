@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.runfolder import steplog
-from stepscope.runfolder.literals import masked_guard
 from stepscope.runfolder.steplog import DETAIL, ROW, Name, Row
 from stepscope.runfolder.steplog_merging import Tally, merge_rows, merge_tallies, shortened
 
@@ -55,7 +54,7 @@ class StepLogWriter:
 
     def add_event(self, event: dict[str, Any]) -> None:
         if self._events.count < _MOST_EVENTS:
-            self._events.add(event | {"guard": masked_guard(event["guard"])} if "guard" in event else event)
+            self._events.add(event)
 
     def flush(self, process_folder: Path) -> None:
         """After an OSError the files still read well, and the next call tries the same rows again."""

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from stepscope.capture.faults import optional
+from stepscope.runfolder.literals import masked_guard
 
 _MOST_FUNCTIONS, _LONGEST_GUARD = 32, 200
 
@@ -32,6 +33,6 @@ class Recompiles:
             key = function, file, line
             if len(reasons) >= 2 * self._told.get(key, 0) and (key in self._told or len(self._told) < _MOST_FUNCTIONS):
                 self._told[key] = len(reasons)
-                guard = str(reasons[-1]).partition("\n")[0][:_LONGEST_GUARD]
+                guard = masked_guard(str(reasons[-1]).partition("\n")[0])[:_LONGEST_GUARD]
                 where = {"function": function, "file": file, "line": line}
                 yield {"kind": "recompile", **where, "failures": len(reasons), "guard": guard}
