@@ -71,8 +71,10 @@ def measure(way):
         try:
             ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S)
         except subprocess.TimeoutExpired:
+            print(f"  {way}, one round: it hung", flush=True)
             return None, "it hung"
     fault = f"status {ended.returncode}: {ended.stderr.strip()[-200:]}" if ended.returncode else None
+    print(f"  {way}, one round: {ended.stdout.strip() or 'no figure'} of the step before", fault or "", flush=True)
     return json.loads(ended.stdout or "null"), fault
 
 

@@ -35,19 +35,19 @@ def choose(scratch, device, beginnings):
 
 def _parts(scratch, device):
     for name in PAIRS:
-        yield Part(f"pairs/{name}", ["-m", "benchmarks.gpu.pairs", name, device, scratch / "pairs" / name], 18)
+        yield Part(f"pairs/{name}", ["-m", "benchmarks.gpu.pairs", name, device, scratch / "pairs" / name], 16)
 
     # Most tests wait for processes to start, so they share the device. That can fail one that times it.
     pytest = ["-m", "pytest", "-m", "gpu", "tests/gpu", "-q", "--tb=short", "-o", f"cache_dir={scratch / 'pytest'}"]
-    workers = max(1, min(6, (os.cpu_count() or 1) // 2))
-    yield Part("tests", [*pytest, "-n", workers, f"--basetemp={scratch / 'tests'}"], 130)
+    workers = max(1, min(8, (os.cpu_count() or 1) // 2))
+    yield Part("tests", [*pytest, "-n", workers, f"--basetemp={scratch / 'tests'}"], 150)
     alone = [*pytest, "-n", 1, "--last-failed", f"--basetemp={scratch / 'tests-alone'}"]
-    yield Part("tests-alone", alone, 70, repeats="tests")
+    yield Part("tests-alone", alone, 50, repeats="tests")
 
+    yield Part("cost/lasting", ["benchmarks/lasting_cost.py"], 100)
     monitor_rounds, window_steps = (2, 3) if device == "cpu" else (16, 40)
-    yield Part("cost/monitor", ["benchmarks/monitor_cost.py", device, 10_000, monitor_rounds], 60)
+    yield Part("cost/monitor", ["benchmarks/monitor_cost.py", device, 10_000, monitor_rounds], 55)
     yield Part("cost/window", ["benchmarks/window_cost.py", device, window_steps, 1], 45)
-    yield Part("cost/lasting", ["benchmarks/lasting_cost.py"], 70)
 
     samples = SAMPLES if device == "cpu" else (*SAMPLES[:2], *DEVICE_SAMPLES[:2], *SAMPLES[2:], *DEVICE_SAMPLES[2:])
     for name in samples:

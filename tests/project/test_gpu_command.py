@@ -47,7 +47,7 @@ def test_the_pairs_come_with_their_savings(gpu, tmp_path):
     assert "input_bound" in kinds(report_of(tmp_path / "pairs/loader/before"), "findings")
 
 
-@pytest.mark.parametrize("chosen", [("tests", "cost/monitor", "cost/window"), ("samples",)])
+@pytest.mark.parametrize("chosen", [("tests", "cost/monitor", "cost/window"), ("cost/lasting",), ("samples",)])
 def test_the_other_parts_pass(gpu, tmp_path, chosen):
     result = command(tmp_path, "--rehearse", "--only", *chosen)
     names = [part.name for part in gpu.parts.choose(tmp_path, "cpu", chosen) if not part.repeats]
