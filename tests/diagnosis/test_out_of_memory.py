@@ -82,4 +82,5 @@ def test_the_advice_is_what_would_make_it_fit(tmp_path, options, short_mib, advi
     (finding,) = report.findings
     assert finding.cost_bytes == short_mib * MIB and finding.advice.startswith(advice)
     assert f"1. Out of memory: {short_mib} MiB short [out_of_memory]" in report.to_text()
-    assert f"<h1>Out of memory: {short_mib} MiB short</h1>" in report.to_html()
+    page = report.to_html()
+    assert f"<h1>Out of memory: {short_mib} MiB short</h1>" in page and "to be freed" in page

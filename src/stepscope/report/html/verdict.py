@@ -32,11 +32,13 @@ _EVIDENCE = {
     "slow_copy": ("copy-table", "timeline"),
     "inefficient_op": ("roofline-table", "roofline", "kernel-table"),
     "memory_leak": ("memory-0", "memory-sources-0", "logged-memory"),
+    "out_of_memory": ("memory-0", "memory-categories-0", "memory-sources-0"),
     "fragmentation": ("memory-pool-0", "memory-0"),
     "slowdown": ("step-time", "logged-heat"),
     hang.KIND: ("standings", "hang-stack", "waits"),
     hang.STALL: ("stalls", "step-time"),
 }
+_OF_MEMORY = {"memory_leak": "never released", "out_of_memory": "to be freed"}
 _OTHERWISE = ("breakdown-parts", "step-time", "warnings")
 _MOST_LINKS = 3
 _ALARMING = HOLES | DEVICE_HOLES | MIXTURES
@@ -77,7 +79,7 @@ def card(finding: Finding, *, several_ranks: bool) -> dict[str, Any]:
     if finding.cost_bytes is not None:
         leaks = finding.kind == memory_leak.KIND
         cost, per = sized(finding.cost_bytes), "a step" if leaks else ""
-        gain = "never released" if leaks else "the most that a fix would free"
+        gain = _OF_MEMORY.get(finding.kind, "the most that a fix would free")
     stands_still = finding.kind in hang.KINDS
     ranks = number_ranges(finding.ranks) if several_ranks or stands_still else ""
     return {
