@@ -132,3 +132,9 @@ def test_unmarked_traces_get_a_verdict(name, steps, warning):
     result = report_of(TRACES / name)
     assert len(result["ranks"][0]["steps"]) == steps and warning in kinds(result)
     assert "host_sync" in kinds(result, "findings")
+
+
+def test_nsys_gives_its_stream_waits():
+    query = "SELECT count(*), count(*) FILTER (record_correlation_id < correlation_id) FROM stream_waits"
+    ((waits, ordered),) = stepscope.load(FIELD / "nsys-jax/report.sqlite").sql(query)
+    assert waits == ordered > 0

@@ -195,3 +195,13 @@ def test_the_path_does_not_blame_a_host_that_waits_in_an_unknown_call(trace, pol
 
     path = report_of(trace(steps_of(body)))["ranks"][0]["critical_path"]
     assert path["kinds_ms"]["compute"] == pytest.approx(2.1) and path["kinds_ms"]["host"] < 0.1
+
+
+@pytest.mark.parametrize(("recorded", "waited_for"), [(True, "producer"), (False, "bystander")])
+def test_the_path_follows_a_recorded_stream_wait(trace, recorded, waited_for):
+    args = {"stream": 9, "device": 0, "correlation": 4, "wait_on_stream": 7, "wait_on_cuda_event_record_corr_id": 3}
+    wait = event("cuda_sync", "Stream Wait Event", 20, 1, tid=9, pid=0, args=args)
+    work = [kernel("producer", 10, 900, 1), kernel("bystander", 12, 910, 2, 8), kernel("consumer", 930, 70, 5, 9)]
+    events = [step(1, 0, 40), launch(1, 2), launch(2, 4), launch(5, 30), *work, *[wait] * recorded]
+    path = report_of(trace(events))["ranks"][0]["critical_path"]
+    assert [each["name"] for each in path["top_kernels"]] == [waited_for, "consumer"]

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from stepscope.analysis.stream_waits import awaited_work
 from stepscope.trace.intervals import Flags, Ints, Spans, locate
 from stepscope.trace.kernels import FAMILIES, PRECISIONS, classify, family_of, family_of_operator
 from stepscope.trace.nesting import pick
@@ -151,6 +152,8 @@ class Arrays:
     device: DeviceEvents
     steps: Steps
     phases: Phases
+    awaited: Ints
+    """For each device event, the one on another stream that it was made to wait for, where the trace says."""
 
     @property
     def loop_threads(self) -> set[str | None]:
@@ -185,7 +188,8 @@ def read_arrays(connection: Connection) -> Arrays:
     calls = HostEvents(**host, sorts=sorts, parent=parent, by_id=row_of.order)
     work = list(map(DeviceSort._make, kinds))
     classes = _classify(work, device["sort"], calls, links["operator"])
-    return Arrays(calls, DeviceEvents(**device, **links, **classes, sorts=work), steps, phases)
+    events = DeviceEvents(**device, **links, **classes, sorts=work)
+    return Arrays(calls, events, steps, phases, awaited_work(connection, events))
 
 
 def _classify(sorts: list[DeviceSort], sort: Ints, host: HostEvents, operator: Ints) -> dict[str, np.ndarray]:

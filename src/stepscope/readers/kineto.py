@@ -26,7 +26,7 @@ from stepscope.trace.schema import HOST_KINDS
 from stepscope.trace.sql import Connection, fetch_row, literals
 
 _MAX_BASE_NS = 4 * 10**18
-_IS_RANGE = f"kind NOT IN {literals([*METADATA, 'memory'])}"
+_IS_RANGE = f"kind NOT IN {literals([*METADATA, 'memory', 'stream_wait'])}"
 
 
 class KinetoReader(Reader):
@@ -73,6 +73,7 @@ def _queries(events: str, counters: str, base_ns: int) -> dict[str, str]:
         "device_events": f"""SELECT * EXCLUDE (input_shapes, input_types) REPLACE (split_part(kind, '_', 2) AS kind),
             {start} AS start_ns FROM {events} WHERE starts_with(kind, 'device_')""",
         "memory_events": f"SELECT * REPLACE ({start} AS time_ns) FROM {events} WHERE kind = 'memory'",
+        "stream_waits": f"FROM {events} WHERE kind = 'stream_wait' AND record_correlation_id > 0",
         "counters": f"SELECT * REPLACE ({start} AS time_ns) FROM {counters}",
         "tracks": f"""SELECT process, CASE WHEN kind = 'thread_name' THEN thread END AS thread,
             arg_max(name, id) AS name

@@ -1,8 +1,8 @@
 """The vocabulary of Kineto, old and new, and of plain Chrome traces, as one query from events to the common columns.
 
-Beside the kinds of host events, `kind` is `device_<kind>`, `memory`, `stop`, `invalid` (no usable time), `end` (of a
-pair), `unread` (a range of a sort that is not understood), or the name of a metadata event. `sorted` is false for a
-range that no category explains. `edge` is the `ph` of half a pair.
+Beside the kinds of host events, `kind` is `device_<kind>`, `memory`, `stream_wait`, `stop`, `invalid` (no usable
+time), `end` (of a pair), `unread` (a range of a sort that is not understood), or the name of a metadata event. `sorted`
+is false for a range that no category explains. `edge` is the `ph` of half a pair.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ _TEXT = {
     "process_group": "Process Group Name",
     "group_ranks": "Process Group Ranks",
     "element_type": "dtype",
+    "awaited_stream": "wait_on_stream",
     "grid": "grid",
     "block": "block",
 }
@@ -53,6 +54,7 @@ _VARYING = {
     "correlation_id": ("correlation", "BIGINT"),
     "sequence_number": ("Sequence number", "BIGINT"),
     "group_sequence": ("Seq", "BIGINT"),
+    "record_correlation_id": ("wait_on_cuda_event_record_corr_id", "BIGINT"),
     "address": ("Addr", "UBIGINT"),
     "allocated_bytes": ("Total Allocated", "BIGINT"),
     "reserved_bytes": ("Total Reserved", "BIGINT"),
@@ -74,6 +76,7 @@ WITH categorised AS (
     SELECT *, CASE
         WHEN ph = 'M' THEN CASE WHEN name IN {literals(METADATA)} THEN name ELSE 'ignored' END
         WHEN name IN ('[memory]', '[OutOfMemory]') AND args."Bytes" IS NOT NULL AND time_ns IS NOT NULL THEN 'memory'
+        WHEN ph = 'X' AND cat = 'cuda_sync' AND name = 'Stream Wait Event' THEN 'stream_wait'
         WHEN ph IS NULL THEN CASE WHEN name != '' OR ts IS NOT NULL THEN 'invalid' ELSE 'ignored' END
         WHEN ph IN ('i', 'I') AND (starts_with(name, 'Iteration Start: ') OR name = 'Record Window End')
             OR family = 'ignored' AND ph NOT IN ('B', 'E', 'b', 'e') THEN 'ignored'

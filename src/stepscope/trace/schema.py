@@ -173,6 +173,19 @@ TENSORS = Table(
     ),
 )
 
+STREAM_WAITS = Table(
+    "stream_waits",
+    "A stream's later work is to wait for what another stream was given before an event was recorded on it.",
+    (
+        _ID,
+        Column("device", "VARCHAR", "The device's index on its host"),
+        Column("stream", "VARCHAR", "The stream that waits"),
+        Column("correlation_id", "BIGINT", "Of the call that made it wait"),
+        Column("awaited_stream", "VARCHAR", "The stream on which the event was recorded"),
+        Column("record_correlation_id", "BIGINT", "Of the call that recorded the event"),
+    ),
+)
+
 DEVICE_METRICS = Table(
     "device_metrics",
     "Hardware measurements of single kernels, such as AI Core metrics.",
@@ -223,7 +236,7 @@ PHASE_SPANS = Table(
     (_derived("phase", "VARCHAR", "One of " + ", ".join(PHASES[:-1])), *_DERIVED_TIMES),
 )
 
-UNTIMED_TABLES = (MEMORY_BLOCKS, TENSORS)
+UNTIMED_TABLES = (MEMORY_BLOCKS, TENSORS, STREAM_WAITS)
 TABLES = (
     *(HOST_EVENTS, DEVICE_EVENTS, MEMORY_EVENTS, DEVICE_METRICS, COUNTERS, TRACKS, STEPS, PHASE_SPANS),
     *UNTIMED_TABLES,

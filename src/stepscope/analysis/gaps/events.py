@@ -74,6 +74,8 @@ class Work:
     """When that call began."""
     issued: Ints
     """When it returned, or the work began if that was sooner."""
+    awaited: Ints
+    """The row on another stream that it was made to wait for, where the trace says."""
 
     def of_kind(self, kind: str) -> Flags:
         return np.asarray(self.kind == DEVICE_KINDS.index(kind), np.bool_)
@@ -140,4 +142,5 @@ def read_events(arrays: Arrays) -> tuple[Calls, Work]:
         launch=device.launch,
         called=pick(calls.start, device.launch),
         issued=np.minimum(pick(calls.end, device.launch), device.start),
+        awaited=arrays.awaited,
     )

@@ -153,11 +153,13 @@ def _predecessors(work: Work) -> tuple[Ints, Ints]:
     late = known & ((work.called >= free) | (work.issued - free > LATENCY_NS) | (previous < 0))
     ready = np.where(late, work.issued, free)
 
-    # Few traces say which event a stream waited on. Work that starts late, just as other work ends, waited for that.
+    # Unless the trace says what a stream waited for, work that starts late, just as other work ends, waited for that.
     other = work.last_ended(work.start)
     done = pick(work.end, other)
     crosses = (other >= 0) & (other != np.arange(len(other))) & (pick(work.stream, other) != work.stream)
     crosses &= (done > ready) & (work.start - ready > _PAUSE_NS) & (work.start - done <= LATENCY_NS)
+    told = (work.awaited >= 0) & (pick(work.end, work.awaited) > ready) & (pick(work.start, work.awaited) < work.start)
+    other, crosses = np.where(told, work.awaited, other), crosses | told
     unknown = ~late & ((previous < 0) | (work.start - free > LATENCY_NS))
     choices = {"stream_wait": crosses, "launch_delay": late, "unknown": unknown}
     link = np.select(list(choices.values()), [KINDS.index(name) for name in choices], KINDS.index("between_kernels"))

@@ -47,7 +47,8 @@ def read_export(
         _survey(connection, session, pid, devices[pid], header)
         host_events = f"SELECT *, try_cast(payload AS UINTEGER) AS step_label FROM nsys_host WHERE process = {pid}"
         queries = {
-            name: f"FROM nsys_{name} WHERE process = {pid}" for name in ("device_events", "memory_events", "tracks")
+            name: f"FROM nsys_{name} WHERE process = {pid}"
+            for name in ("device_events", "memory_events", "tracks", "stream_waits")
         }
         gpus = [session.gpu(pid, device) for device in devices[pid]]
         own = f"list_contains({gpus}::BIGINT[], gpu)" if gpus or len(devices) > 1 else "true"

@@ -27,10 +27,13 @@ _COPIED = {
     "strings": ("StringIds", "id value"),
     "threads": ("ThreadNames", "nameId globalTid"),
     "processes": ("PROCESSES", "pid name"),
+    "syncs": ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", "deviceId streamId correlationId globalPid syncType eventId"),
+    "records": ("CUPTI_ACTIVITY_KIND_CUDA_EVENT", "streamId correlationId globalPid eventId"),
 }
 _TYPES = {"text": "VARCHAR", "value": "VARCHAR", "name": "VARCHAR", "metricName": "VARCHAR"}
 
 _NVTX_MARKS, _NVTX_THREAD_NAME, _NVTX_PUSH = (34, 65), 39, 59
+_STREAM_WAIT_EVENT = 2
 _NVTX_RANGES = (35, 37, 59, 60, 66, 68, 70, 71)
 
 # Indexed by nsys's own numbers. The words are Kineto's, so that rows of the two can be compared.
@@ -49,7 +52,7 @@ _COLLECTIVES = "AllReduce|AllGather|ReduceScatter|Reduce|Broadcast|Bcast|SendRec
 def load(
     database: Database, session: Session, connection: Connection, scratch: Path, advance: Callable[[float], None]
 ) -> None:
-    """Make nsys_host, nsys_device_events, nsys_memory_events, nsys_counters and nsys_tracks.
+    """Make nsys_host, nsys_device_events, nsys_memory_events, nsys_counters, nsys_stream_waits and nsys_tracks.
 
     `advance` is told the share of the work that has just been done.
     """
@@ -64,6 +67,7 @@ def load(
         connection.execute(f"CREATE VIEW nsys_{view} AS FROM read_parquet({source([stored])})")
     connection.execute(f"CREATE VIEW nsys_memory_events AS {_memory_events(session)}")
     connection.execute(f"CREATE VIEW nsys_counters AS {_counters(session)}")
+    connection.execute(f"CREATE VIEW nsys_stream_waits AS {_STREAM_WAITS}")
     connection.execute(f"CREATE VIEW nsys_tracks AS {_TRACKS}")
 
 
@@ -199,6 +203,14 @@ def _counters(session: Session) -> str:
             SELECT typeId, metricId, any_value(metricName) AS name FROM raw_metrics GROUP BY ALL
         ) USING (typeId, metricId)"""
 
+
+# An event is recorded again and again, and a wait is for its latest record.
+_STREAM_WAITS = f"""SELECT wait.rowid AS id, wait.globalPid >> 24 & {ID_MASK} AS process, deviceId AS device,
+        wait.streamId AS stream, wait.correlationId AS correlation_id, record.streamId AS awaited_stream,
+        record.correlationId AS record_correlation_id
+    FROM (FROM raw_syncs WHERE syncType = {_STREAM_WAIT_EVENT}) AS wait ASOF JOIN raw_records AS record
+        ON wait.globalPid = record.globalPid AND wait.eventId = record.eventId
+            AND wait.correlationId > record.correlationId"""
 
 _TRACKS = f"""SELECT process, thread, arg_max(name, place) AS name FROM (
         SELECT {_PROCESS}, string AS name, rowid AS place FROM {_named("threads", "nameId")}

@@ -1,0 +1,38 @@
+"""Which work waited for which work of another stream, where the trace records that."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stepscope.trace.intervals import Ints
+from stepscope.trace.sql import Connection
+
+if TYPE_CHECKING:
+    from stepscope.analysis.arrays import DeviceEvents
+
+_WAITS = """SELECT device, stream, awaited_stream, list(correlation_id), list(record_correlation_id) FROM stream_waits
+    WHERE correlation_id IS NOT NULL AND record_correlation_id IS NOT NULL AND stream != awaited_stream GROUP BY ALL"""
+
+
+def awaited_work(connection: Connection, work: DeviceEvents) -> Ints:
+    """For each row, the last to end of the rows that it was made to wait for, or -1."""
+    awaited = np.full(len(work), -1, np.int64)
+
+    def launched_on(device: str, stream: str) -> Ints:
+        """Correlation ids rise with each call."""
+        rows = np.flatnonzero(work.where(lambda sort: (sort.device, sort.stream) == (device, stream)))
+        return rows[np.argsort(work.correlation[rows], kind="stable")]
+
+    pairs = []
+    for device, stream, other, waits, records in connection.execute(_WAITS).fetchall() if len(work) else ():
+        own, others = launched_on(device, stream), launched_on(device, other)
+        waiter = np.append(own, -1)[np.searchsorted(work.correlation[own], waits)]
+        waited_for = np.append(-1, others)[np.searchsorted(work.correlation[others], records)]
+        pairs.append(np.stack((waiter, waited_for))[:, (waiter >= 0) & (waited_for >= 0)])
+    if pairs:
+        waiter, waited_for = np.concatenate(pairs, axis=1)
+        order = np.argsort(work.end[waited_for], kind="stable")
+        awaited[waiter[order]] = waited_for[order]
+    return awaited
