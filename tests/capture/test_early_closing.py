@@ -1,6 +1,7 @@
 """Windows that cannot go on end early, at a safe point, and are tried again where that can help."""
 
 import contextlib
+import logging
 import threading
 import time
 
@@ -66,6 +67,25 @@ def test_on_another_thread_the_window_ends_at_a_mark(tmp_path):
     thread.start()
     thread.join(60)
     assert captures(tmp_path) == [("skipped", []), ("complete", [9, 10])]
+
+
+def test_the_window_closes_whatever_locks_the_job_holds(tmp_path, monkeypatch):
+    """Such as those that starting a thread takes, or a stream that the log is written to."""
+    lock, said = threading.Lock(), []
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            with lock:
+                said.append(record.getMessage())
+
+    def work():
+        with lock, threading._active_limbo_lock:
+            work_until_it_closes()
+
+    monkeypatch.setattr(logging.getLogger("stepscope"), "handlers", [Handler()])
+    loop(Profiler(tmp_path, "5:8", backend=Diary()), 8, actions={6: work})
+    until(lambda: said)
+    assert captures(tmp_path) == [("cut_short", [5])] and "closed its window early" in said[0]
 
 
 def test_ctrl_c_reaches_the_job_while_the_window_is_closed_for_it(tmp_path):

@@ -1,6 +1,7 @@
 """The state machine, with a backend that writes down what it is told."""
 
 import _signal
+import math
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from support.worker_tasks import until
 
 import stepscope
 from stepscope import Profiler, Window
-from stepscope.capture import active, threads
+from stepscope.capture import active, budget, threads
 from stepscope.runfolder.writing import ProcessFolder
 from stepscope.store.discovery import find_attempts
 
@@ -189,7 +190,10 @@ def test_a_window_closes_early_past_the_memory_budget(tmp_path, caplog):
     assert "closed its window early" in caplog.text
 
 
-def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path):
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path, monkeypatch, warmup):
+    monkeypatch.setattr(budget.Budget, "_our_peak", 0)  # another test's window may have set the high-water mark
+
     def activations():
         held = bytearray(b"x") * 200_000_000
         time.sleep(0.15)
@@ -197,11 +201,27 @@ def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp
             del held
 
     loop(
-        Profiler(tmp_path, "1:3", backend=Diary(), memory_budget="50MB"),
+        Profiler(tmp_path, "1:3", backend=Diary(), memory_budget="50MB", warmup=warmup),
         3,
         actions=dict.fromkeys(range(3), activations),
     )
     assert captures(tmp_path) == [("complete", [1, 2])]
+
+
+def test_a_passing_copy_is_not_taken_for_the_recording(tmp_path, monkeypatch):
+    def checkpoint():
+        held = bytearray(b"x") * 400_000_000
+        until(lambda: looks.count(True) > 1 and held)
+
+    def overrun(self, *, inside_step):
+        looks.append(budget.resident_bytes() - (self._floor or math.inf) > 390e6)
+        return usual(self, inside_step=inside_step)
+
+    looks, usual = [], budget.Budget.overrun
+    monkeypatch.setattr(budget.Budget, "overrun", overrun)
+    monkeypatch.setattr(budget, "_FASTEST", 10e6)  # a busy machine makes the copy slowly
+    loop(Profiler(tmp_path, "0:2", backend=Diary(), memory_budget="200MB"), 2, actions={0: checkpoint})
+    assert captures(tmp_path) == [("complete", [0, 1])]
 
 
 def test_an_earlier_peak_does_not_widen_the_budget(tmp_path):

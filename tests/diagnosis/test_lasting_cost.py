@@ -45,8 +45,11 @@ def test_a_later_slowdown_is_costed_without_it(tmp_path):
 @pytest.mark.parametrize(
     "more",
     [
-        pytest.param(lambda step: (LOAD, 6 * (step >= 42)), id="in the loader"),
-        pytest.param(lambda step: (MODEL, 30 * (step >= 42)), id="too large"),
+        pytest.param(lambda step: (LOAD, 6 * (step >= 40)), id="in the loader"),
+        pytest.param(lambda step: (MODEL, 30 * (step >= 40)), id="too large"),
+        pytest.param(lambda step: (MODEL, 6 * (step >= 41)), id="inside the window"),
+        pytest.param(lambda step: (MODEL, 6 * (step >= 45)), id="just after the window"),
+        pytest.param(lambda step: (MODEL, min(step, 200) / 4), id="a trend"),
         pytest.param(lambda step: (MODEL, 6 * (step >= 100)), id="later"),
         pytest.param(lambda step: (MODEL, 6 * (40 <= step < 200)), id="passing"),
         pytest.param(lambda step: (MODEL, 6 * (step % 2) + (step >= 40)), id="within the scatter"),

@@ -78,3 +78,33 @@ train(70, lambda: time.sleep(pace[0]))
     assert "charged to the profiler" in " ".join(result.stderr.split()) and "slowed" not in result.stderr
     assert "slowdown" not in kinds(report, "findings") and len(manifests(tmp_path / "run")[0]["captures"]) == 1
     assert 40 <= report["step_log"]["step_time"]["median_ms"] < 48
+
+
+def test_compiled_autograd_runs(tmp_path):
+    job = """
+torch._dynamo.config.compiled_autograd = True
+both_ways = torch.compile(lambda: model(torch.ones(2)).sum().backward(), backend="eager")
+for _ in range(14): both_ways(); optimizer.step()
+"""
+    assert run(tmp_path, job).returncode == 0 and captures(tmp_path / "run") == [("complete", [10, 11, 12])]
+
+
+def test_when_one_rank_evaluates_all_ranks_record_the_next_try(tmp_path):
+    job = """
+import torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(model)
+train(10, lambda: time.sleep(0.02))
+if dist.get_rank() == 0:
+    for _ in range(200_000): model.module.weight.neg()
+time.sleep(1.5)
+train(12, lambda: time.sleep(0.02))
+dist.destroy_process_group()
+"""
+    (tmp_path / "train.py").write_text(LOOP + job)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "train.py"]
+    assert cli("run", "-o", tmp_path / "run", "--", *torchrun).returncode == 0
+    assert [each["captures"][-1]["steps"] for each in manifests(tmp_path / "run")] == [[15, 16, 17]] * 2
+    report = report_of(tmp_path / "run")
+    assert all(step["step"] != 10 for rank in report["ranks"] for step in rank["steps"] if step["complete"])

@@ -136,6 +136,15 @@ def warn(job):
 
 
 @behaviour
+def warn_in_backward(job):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.set_warn_always(True)
+        torch.ones(1, requires_grad=True).square().backward(create_graph=True)
+    print([os.path.basename(each.filename) for each in caught if "create_graph" in str(each.message)])
+
+
+@behaviour
 def evaluate(job):
     x, layer = job.batch(), nn.Linear(8, 8).to(job.device)
     with torch.no_grad():

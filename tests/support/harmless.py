@@ -17,7 +17,7 @@ _WHOLE, _AGAIN = [("complete", [10, 11, 12])], [("cut_short", [10]), ("complete"
 SINGLE = {
     **dict.fromkeys(("move@9", "fork@11", "fork@15", "join_all@13", "join_all@20", "recurse@11", "warn@11"), _WHOLE),
     **dict.fromkeys(("block_a_signal@3", "block_a_signal@11", "block_a_signal@13", "block_a_signal@20"), _WHOLE),
-    **dict.fromkeys(("warn@3", "time_out@11", "load_with_workers@20", "evaluate@9"), _WHOLE),
+    **dict.fromkeys(("warn@3", "warn_in_backward@3", "time_out@11", "load_with_workers@20", "evaluate@9"), _WHOLE),
     **dict.fromkeys(("move@11", "reload@11", "swap_on_another_thread@11"), _AGAIN),
     **dict.fromkeys(("evaluate@11", "generate_without_modules@11"), _AGAIN),
 }

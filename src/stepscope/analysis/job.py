@@ -17,6 +17,7 @@ from stepscope.analysis.present import at_present_pace
 from stepscope.analysis.ranks import RankFigures, RankTables
 from stepscope.analysis.reducing import reduce_ranks
 from stepscope.analysis.steplog.job import JobLog, read_logs
+from stepscope.analysis.steps import Step
 from stepscope.analysis.tables import Grouping, add_rows
 from stepscope.executor.base import Executor, Failure, InProcess
 from stepscope.runfolder.attempts import Process
@@ -99,6 +100,7 @@ def analyse(
     across = None if mixed else join_ranks([figures.calls for figures in ranks], world_size)
     notices += across.notices if across else []
     hangs = find_hangs(dataset.stalls, dataset.processes)
+    ranks = _without_spoiled_steps(ranks, dataset.manifests)
     return Job(world_size, ranks, tables, notices, dataset.processes, hangs=hangs, across=across)
 
 
@@ -106,6 +108,16 @@ def with_log(job: Job, progress: Progress, executor: Executor | None = None) -> 
     log, notices = read_logs(job.processes, progress, executor or InProcess())
     ranks, left_out = at_present_pace(job.ranks, log.turn) if log and log.turn else (job.ranks, [])
     return replace(job, ranks=ranks, log=log, notices=job.notices + notices + left_out)
+
+
+def _without_spoiled_steps(ranks: list[RankFigures], manifests: list[Manifest]) -> list[RankFigures]:
+    """A step that is unusual on one rank, as when that evaluates, is so on those that wait for it."""
+    spoiled = {number for manifest in manifests for number in manifest.irregular_steps}
+
+    def marked(step: Step) -> Step:
+        return replace(step, state="irregular") if step.complete and step.number in spoiled else step
+
+    return [replace(each, steps=list(map(marked, each.steps))) for each in ranks] if spoiled else ranks
 
 
 def _manifest_notices(manifest: Manifest) -> list[Notice]:

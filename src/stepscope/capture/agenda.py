@@ -17,7 +17,7 @@ _MOST_RECORDINGS = 4
 
 
 class Agenda:
-    """`overhear`, `add`, `collision` and `first_gap` are the trigger's thread's; the rest, the training thread's."""
+    """The trigger's thread adds windows, and asks which steps are free. The rest is for the training thread."""
 
     def __init__(self, schedule: Schedule, backend: Choice, warmup: int) -> None:
         self._schedule, self._backend, self.warmup = schedule, backend, warmup
@@ -30,6 +30,8 @@ class Agenda:
         """Steps that other ranks were asked to record."""
         self._retry: tuple[WindowSchedule, int] | None = None
         """A window that stands in for one that was spoiled, and which try that is."""
+        self.to_announce: tuple[range, int] | None = None
+        """Its steps and its try, until the other ranks have been told."""
         self._slowed_until = -1
         self.has_news = False
         """Whether the last answer of `quiet_until` has been overtaken."""
@@ -37,8 +39,8 @@ class Agenda:
     def plan(self, step: int) -> Plan | None:
         """Asked once for each step that is not quiet, in order."""
         scheduled = self._scheduled(step)
-        if self._retry is not None and (scheduled is None or not scheduled.record):
-            scheduled = self._retried(step, *self._retry) or scheduled
+        if (retry := self._retry) is not None and (scheduled is None or not scheduled.record):
+            scheduled = self._retried(step, *retry) or scheduled
         if not self.triggered:
             return scheduled
         warming = None
@@ -88,11 +90,21 @@ class Agenda:
         if plan.steps is None or plan.tries >= _MOST_RECORDINGS:
             return None
         start = self.first_gap(plan.steps.stop + self.warmup + plan.tries, len(plan.steps))
-        window = Window(start, start + len(plan.steps))
-        if self.collision(window) is not None:
+        steps, before = range(start, start + len(plan.steps)), self._retry
+        if not self.adopt_retry(steps, plan.tries + 1, plan.backend):
             return None
-        self._retry = WindowSchedule([window], plan.backend, self.warmup), plan.tries + 1
-        return range(start, start + len(plan.steps))
+        if self._retry is not before and plan.backend is self._backend:
+            self.to_announce = steps, plan.tries + 1
+        return steps
+
+    def adopt_retry(self, steps: range, tries: int, backend: Choice) -> bool:
+        """Return whether those steps will be recorded."""
+        window, retry = Window(steps.start, steps.stop), self._retry
+        if self.collision(window) is not None:
+            return False
+        if retry is None or retry[1] < tries:
+            self._retry, self.has_news = (WindowSchedule([window], backend, self.warmup), tries), True
+        return True
 
     def add(self, request: str, window: Window) -> None:
         self.triggered[request] = WindowSchedule([window], self._backend, self.warmup)

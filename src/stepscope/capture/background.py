@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from stepscope.capture.faults import log
-from stepscope.capture.threads import signal_mask
+from stepscope.capture.threads import HiddenThread, is_interruption, signal_mask
 
 
 class Background:
@@ -23,23 +25,32 @@ class Background:
             self._tasks.append(task)
             if self._thread is not None:
                 return
-            thread = threading.Thread(target=self._drain, name="stepscope-save", daemon=False)
-            try:
-                with signal_mask():
-                    thread.start()
-            except RuntimeError:  # the interpreter is exiting, or out of threads
-                self._drain()
+            thread = self._thread = threading.Thread(target=self._drain, name="stepscope-save", daemon=False)
+            if is_interruption():
+                HiddenThread("stepscope-save", lambda: self._start(thread))
             else:
-                self._thread = thread
+                self._start(thread)
 
     @property
     def busy(self) -> bool:
         return self._thread is not None
 
     def wait(self, patience_s: float | None = None) -> None:
-        thread = self._thread
-        if thread is not None and thread is not threading.current_thread():  # a task may stop the profiler
-            thread.join(patience_s)
+        deadline = time.monotonic() + (math.inf if patience_s is None else patience_s)
+        # A task may stop the profiler, and the thread may not have started yet.
+        while (thread := self._thread) and thread.ident != threading.get_ident() and time.monotonic() < deadline:
+            thread.join(0.1) if thread.is_alive() else time.sleep(0.001)
+
+    def _start(self, thread: threading.Thread) -> None:
+        try:
+            with signal_mask():
+                thread.start()
+        except RuntimeError:  # the interpreter is exiting, or out of threads
+            self._thread = threading.current_thread()
+            self._drain()
+        except BaseException:  # the job's signal handler raised
+            self._thread = thread if thread.ident else None
+            raise
 
     def _drain(self) -> None:
         while True:

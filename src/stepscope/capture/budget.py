@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import sys
+import time
 
 from stepscope._errors import UsageError
-from stepscope.capture.host_memory import free_share_bytes, resident_bytes
+from stepscope.capture.host_memory import free_share_bytes, peak_bytes, resident_bytes
 
 DEFAULT_BUDGET = "4GB"
 """About a million events of torch's."""
+
+_FASTEST = 400e6
+"""Bytes a second, which no recorder exceeds. A job's copy of its weights comes much faster."""
 
 _UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -34,33 +39,48 @@ class Budget:
         stop_factor: That peak, as a multiple of the recording's size.
     """
 
+    _our_peak = 0
+    """The system's high-water mark after the last window, whose stop may have set it."""
+    _jobs_peak = 0
+
     def __init__(self, limit: int, stop_factor: float) -> None:
         self._limit, self._stop_factor = limit, stop_factor
         self._floor: int | None = None
-        self._swing = self._warm_peak = 0
-        """By how much the job's own memory rises and falls within a step, as with activations on a CPU."""
-        self._is_scarce = False
+        self._peak = self._gradual = 0
+        """The job's own, as with activations on a CPU; and the growth that was slow enough to be the recording's."""
+        self._looked_at = time.monotonic()
+        self._free = math.inf
 
-    def start(self) -> None:
-        """Recording begins."""
-        self._floor = resident_bytes()
-        self._swing = max(self._warm_peak - self._floor, 0)
-        share = free_share_bytes() / 2
-        self._limit, self._is_scarce = int(min(self._limit, share)), share < self._limit
+    def start(self, *, warmed_up: bool) -> None:
+        """Recording begins. Without a warm-up to look at, the job's peak is the highest that it has ever had."""
+        if peak_bytes() > 1.05 * Budget._our_peak:
+            Budget._jobs_peak = peak_bytes()
+        self._floor, self._free, self._looked_at = resident_bytes(), free_share_bytes() / 2, time.monotonic()
+        self._peak = self._peak if warmed_up else Budget._jobs_peak
+
+    def close(self) -> None:
+        Budget._our_peak = peak_bytes()
 
     def overrun(self, *, inside_step: bool) -> str | None:
-        """Why the window must close, if it must."""
-        now = resident_bytes()
+        """Why the window must close, if it must. Between steps, all growth counts."""
+        now, since, self._looked_at = resident_bytes(), self._looked_at, time.monotonic()
         if self._floor is None:
-            self._warm_peak = max(self._warm_peak, now)
+            self._peak = max(self._peak, now)
             return None
-        if not inside_step:
-            self._floor = min(self._floor, now)
-        growth = now - self._floor - (self._swing if inside_step else 0)
-        if growth * self._stop_factor <= self._limit:
+        self._floor = self._floor if inside_step else min(self._floor, now)
+        growth = now - self._floor
+        if inside_step:
+            growth = min(growth, self._gradual + int(_FASTEST * (self._looked_at - since)))
+        self._gradual = max(growth, 0)
+        is_scarce = growth * self._stop_factor > 2 * self._free  # whatever the job's own peak may have been
+        beyond_the_jobs = min(growth, now - self._peak) if inside_step else growth
+        if not is_scarce and beyond_the_jobs * self._stop_factor <= min(self._limit, self._free):
             return None
-        limit, grew = f"{self._limit / 1e6:,.0f} MB", f"the process grew by {growth / 1e6:,.0f} MB while recording"
-        if self._is_scarce:
+        limit, grew = (
+            f"{min(self._limit, self._free) / 1e6:,.0f} MB",
+            f"the process grew by {growth / 1e6:,.0f} MB while recording",
+        )
+        if is_scarce or self._free < self._limit:
             return f"{grew}, and saving more could take over {limit}, half of this rank's share of free memory"
         return (
             f"{grew}, and saving more would go past the memory budget of {limit}; "

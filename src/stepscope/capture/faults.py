@@ -9,10 +9,19 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from stepscope.capture.threads import stay_hidden
+from stepscope.capture.threads import HiddenThread, is_interruption, stay_hidden
 
 log = logging.getLogger("stepscope")
-log.addFilter(lambda _: stay_hidden() or True)  # type: ignore[func-returns-value]
+
+
+def _is_safe_to_emit(record: logging.LogRecord) -> bool:
+    stay_hidden()
+    if is_interruption():
+        HiddenThread("stepscope-log", lambda: log.handle(record))
+    return not is_interruption()
+
+
+log.addFilter(_is_safe_to_emit)
 
 
 def is_the_jobs(error: BaseException) -> bool:

@@ -28,11 +28,25 @@ def resident_bytes() -> int:
         ctypes.windll.kernel32.K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
         return int(counters[7])
     with optional():
-        _, resident, shared = Path("/proc/self/statm").read_bytes().split()[:3]
-        return (int(resident) - int(shared)) * mmap.PAGESIZE
-    import resource
+        return parse_statm(Path("/proc/self/statm").read_bytes())
+    return peak_bytes()
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+def parse_statm(text: bytes) -> int:
+    _, resident, shared = text.split(None, 3)[:3]
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+def peak_bytes() -> int:
+    """The most that `resident_bytes` has been, or a little more. 0 where the system does not say."""
+    with optional():
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        with optional():
+            peak -= int(Path("/proc/self/statm").read_bytes().split()[2]) * mmap.PAGESIZE
+        return peak
+    return 0
 
 
 def free_share_bytes(root: Path = Path("/")) -> float:

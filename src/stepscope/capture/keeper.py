@@ -148,15 +148,24 @@ class WindowKeeper(Guarded):
         """Save what there is, and let the rest of the window pass unrecorded."""
         if (recording := self._recording) is None:
             return
-        if cut.retry and not recording.started:
-            self._drop_warm_up()
-            return
+        recording.backend.in_mid_step = recording.in_step and (cut.retry or cut.reason is not None)
+        try:
+            if cut.retry and not recording.started:
+                self._drop_warm_up()
+            else:
+                self._cut_short(recording, cut)
+        finally:
+            recording.backend.in_mid_step = False
+
+    def _cut_short(self, recording: Recording, cut: Cut) -> None:
         again = self._agenda.retry(recording.plan) if cut.retry else None
         reason = cut.reason if again is None else f"{cut.reason}{AGAIN}{again.start}"
         if reason is not None:
             self._ledger.warn(f"closed its window early: {reason}")
-        if cut.retry and not recording.record.steps and not recording.over:  # a part of such a step tells nothing
-            recording.abandon("skipped", reason)
+        if cut.retry:
+            self._ledger.irregular_steps.add(self._step)  # for the ranks that only wait, and record on
+            if not recording.record.steps and not recording.over:  # a part of such a step tells nothing
+                recording.abandon("skipped", reason)
         self._close_window(reason)
 
     def _close_soon(self, reason: str | None) -> None:

@@ -7,12 +7,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
 
 from stepscope.capture.faults import optional
 from stepscope.capture.sigterm import NativeAction
-from stepscope.capture.wrapping import never_compile
+from stepscope.capture.threads import as_interruption
+from stepscope.capture.wrapping import never_compile, uncompiled
 
 
 class _Errand:
@@ -25,25 +24,13 @@ class _Errand:
 
     def __bool__(self) -> bool:
         work, self.work = self.work, None
-        frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
-        compiler = frames and frames.set_eval_frame(None)
-        try:
-            if work is not None and not _holds_a_lock(sys._getframe().f_back):
-                work()
-        finally:
-            if frames:
-                frames.set_eval_frame(compiler)
+        # Our own code is not ready for this everywhere. The caller asks again.
+        if work is not None and not str(sys._getframe(1).f_globals.get("__name__")).startswith("stepscope.capture"):
+            uncompiled(as_interruption, work)
         return False
 
 
 _errand = _Errand()
-
-
-def _holds_a_lock(interrupted: FrameType | None) -> bool:
-    """One that the work may need. The caller then has to ask again."""
-    module = "" if interrupted is None else str(interrupted.f_globals.get("__name__"))
-    starting_threads: Any = threading._active_limbo_lock  # type: ignore[attr-defined]
-    return module.startswith(("stepscope.capture", "tempfile")) or starting_threads._is_owned()
 
 
 def call_soon(thread: int, work: Callable[[], object], *, wake: bool = False) -> None:
@@ -58,7 +45,7 @@ def call_soon(thread: int, work: Callable[[], object], *, wake: bool = False) ->
         with optional():
             import ctypes
 
-            never_compile(_Errand.__bool__)
+            never_compile(_Errand.__bool__, uncompiled)
             api = ctypes.pythonapi
             if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_errand)):
                 _errand.work = None
@@ -71,11 +58,11 @@ def _wake(thread: int) -> None:
     """Such a wait runs pending calls when a handled signal interrupts it. This one is ignored by default."""
     import ctypes
 
-    libc, earlier = ctypes.CDLL(None), NativeAction(signal.SIGURG)
+    libc, earlier = ctypes.CDLL(None), NativeAction(signal.SIGWINCH)
     try:
-        libc.signal(int(signal.SIGURG), libc.getpid)
-        signal.siginterrupt(signal.SIGURG, True)
-        signal.pthread_kill(thread, signal.SIGURG)
+        libc.signal(int(signal.SIGWINCH), libc.getpid)
+        signal.siginterrupt(signal.SIGWINCH, True)
+        signal.pthread_kill(thread, signal.SIGWINCH)
         time.sleep(0.01)
     finally:
         earlier.restore()

@@ -42,6 +42,8 @@ class Recording:
         self.live = False
         """The backend is recording now."""
         self.over = False
+        self.in_step = False
+        """One of its steps, or of its warm-up's, is under way."""
         self.cut: Cut | None = None
         """Why it is to close at the first safe moment. Any thread may set this."""
         self._warn, self._close = warn, close
@@ -64,18 +66,19 @@ class Recording:
         if self.started or self.over:
             return
         self.started, self.module_names = True, modules
-        self.record.first_step = step
+        warmed_up, self.record.first_step = step > self.record.first_step, step
         with self._guarded():
             if modules is not None and self.backend.marks_modules and "torch" in sys.modules:
                 self._label_modules(modules)
             self.backend.start()
             if self._budget is not None:
-                self._budget.start()
+                self._budget.start(warmed_up=warmed_up)
             self.live = True
         self.record.setup_time_ns = self.record.profiler_time_ns
 
     def begin_step(self, step: int, usual_s: float | None) -> None:
         """For warm-up steps too. A capture without a set end is wanted however long its steps are."""
+        self.in_step = True
         if self._guard is not None and not self.plan.open_ended:
             self._guard.begin_step(step, usual_s)
         if not self.started:
@@ -86,6 +89,7 @@ class Recording:
 
     def end_step(self, step: int) -> None:
         """A step that began before the capture did is not one of its steps."""
+        self.in_step = False
         if self._guard is not None:
             self._guard.end_step()
         if self.live and (reason := self._stopped_early()):
@@ -188,6 +192,8 @@ class Recording:
         self._stop_labels()
         if self._guard is not None:
             self._guard.stop()
+        if self._budget is not None:
+            self._budget.close()
         for token in reversed(list(self._open_ranges)):
             self.end_range(token)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ _HAS_MASKS = hasattr(signal, "pthread_sigmask")
 
 names: dict[int, str] = {}
 """Of the hidden threads that are running, by id."""
+_interrupted: set[int] = set()
 
 
 def blocked_signals() -> Iterable[int]:
@@ -65,7 +67,25 @@ class HiddenThread:
             self._running.release()
 
 
+def as_interruption(work: Callable[[], object]) -> None:
+    """Do `work` in the midst of the job's own code, which may be holding any lock."""
+    _interrupted.add(ident := _thread.get_ident())
+    try:
+        work()
+    finally:
+        _interrupted.discard(ident)
+
+
+def is_interruption() -> bool:
+    """If so, logging and starting an ordinary thread, which take locks, are for a hidden thread."""
+    return _thread.get_ident() in _interrupted
+
+
 def stay_hidden() -> None:
     """`threading` lists a thread from the moment that it asks for `current_thread`, as logging does."""
     if (ident := _thread.get_ident()) in names:
         threading._active.pop(ident, None)  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=names.clear)

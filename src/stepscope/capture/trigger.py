@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import threading
 import time
 import zlib
@@ -36,6 +37,9 @@ _GATHER_S = 3.0
 
 _SPREAD_S = 0.5
 """Allowed for its choice to reach them."""
+
+_RETRY = "retry-"
+"""In the id of an automatic request, before the number of the try."""
 
 _PLAN_PATIENCE_S = 30.0
 _SAFETY = 1.5
@@ -113,6 +117,11 @@ class Listener:
                     self._agenda.overhear(start, count)
                     deadline = 0
             self._overheard = self._overheard if time.monotonic() < deadline else None
+        retry, self._agenda.to_announce = self._agenda.to_announce, None
+        if retry is not None and output.manifest.world_size > 1:  # the others may have seen nothing but a wait
+            name = f"{requests.automatic_prefix(self._job(output))}{_RETRY}{retry[1]}-{requests.new_request_id()}"
+            with contextlib.suppress(OSError):
+                requests.write_request(self._options.run_folder, Request(name, len(retry[0]), retry[0].start))
         if self._summons is not None and self._summons.wanted is not None and output.manifest.is_chosen:
             try:
                 self._summons.ask_if_due(self._options.run_folder, self._job(output), self._step())
@@ -142,6 +151,13 @@ class Listener:
         manifest, asked = output.manifest, parse_ranks(request.ranks)
         if request.id.startswith(requests.AUTOMATIC_PREFIX):
             if not request.id.startswith(requests.automatic_prefix(self._job(output))):
+                return
+            if (retry := re.search(rf"-{_RETRY}(\d+)-", request.id)) and request.start is not None:
+                if not manifest.is_chosen:
+                    self._agenda.overhear(request.start, request.count)
+                elif self._step() < request.start:
+                    steps = range(request.start, request.start + request.count)
+                    self._agenda.adopt_retry(steps, int(retry[1]), self._options.backend)
                 return
             if self._summons is not None:
                 self._summons.note(request.id, self._step())

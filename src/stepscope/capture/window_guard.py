@@ -50,7 +50,7 @@ class WindowGuard:
         while not self._stopped.wait(_LOOK_EVERY_S):
             with optional():
                 overrun = self._budget and self._budget.overrun(inside_step=True)
-                self._look(Cut(overrun) if overrun else self._long_step())
+                self._look(self._long_step() or (Cut(overrun) if overrun else None))
 
     def _long_step(self) -> Cut | None:
         if (step := self._step) is None:

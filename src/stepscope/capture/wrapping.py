@@ -78,13 +78,24 @@ def never_compile(*functions: Any) -> None:
             frames.skip_code(function.__code__)
 
 
+def uncompiled(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    """Call it with torch.compile switched off. Between the graphs of compiled code, that would take up our frames."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    compiler = frames and frames.set_eval_frame(None)
+    try:
+        function(*args, **kwargs)
+    finally:
+        if frames:
+            frames.set_eval_frame(compiler)
+
+
 class Wrapper:
     def __init__(self, torch: Any, purpose: str) -> None:
         self._purpose = purpose
         self._is_compiling = torch.compiler.is_compiling
         self.frames = torch._C._dynamo.eval_frame
         self._broken = False
-        never_compile(_Depth.lend, _Depth.take_back)
+        never_compile(_Depth.lend, _Depth.take_back, uncompiled)
 
     def wrap(self, original: Callable[..., Any], before: Before, bypass: Callable[[], bool] = bool) -> Any:
         """Return `original` with `before` run around it, except while `bypass()` is true.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from stepscope.capture.backends import torch_graphs, torch_rivals, torch_state
 from stepscope.capture.backends.base import Range
 from stepscope.capture.faults import log, optional
 from stepscope.capture.monitor.stopwatch import BACKWARD, DATA, FORWARD, OPTIMIZER
-from stepscope.capture.wrapping import After, Wrapper, is_watched
+from stepscope.capture.wrapping import After, Wrapper, is_watched, never_compile
 from stepscope.integrations.autopilot import Autopilot
 from stepscope.integrations.loaders import describe_loader
 from stepscope.integrations.settings import Settings
@@ -50,9 +51,7 @@ class TorchHooks:
         def inside() -> bool:
             return state.inside
 
-        class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
-            """Megatron calls autograd's engine directly. All instances stand for the same one."""
-
+        engine = self._watched_engine()
         # Everything is looked up before anything is replaced, so an unknown torch is left untouched.
         replacements = [
             (owner, name, wrap(getattr(owner, name), before, bypass))
@@ -61,21 +60,33 @@ class TorchHooks:
                 (loading._BaseDataLoaderIter, "__next__", self._before_fetch, inside),
                 (torch.nn.Module, "__call__", self._before_forward, inside),
                 (torch.autograd, "_engine_run_backward", self._before_backward, inside),
-                (Engine, "run_backward", self._before_backward, inside),
                 (torch.optim.Optimizer, "_patch_step_function", self._before_optimizer_init, bool),
                 *((kind, "replay", self._before_replay, inside) for kind in torch_graphs.graph_classes(torch)),
             )
         ]
+        never_compile(_keep_child)
         torch_rivals.watch(torch)
         torch_graphs.watch(torch)
         torch_graphs.listeners.append(self._on_capture)
         torch.nn.modules.module.register_module_module_registration_hook(wrap(_keep_child, _note_holder))
         for owner, name, replacement in replacements:
             setattr(owner, name, replacement)
-        torch.autograd.Variable._execution_engine = Engine()
+        torch.autograd.Variable._execution_engine = engine
         active.driver = self._pilot
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
+
+    def _watched_engine(self) -> Any:
+        """Megatron calls autograd's engine directly. All instances of its class stand for the same one."""
+        kind, state = type(self._torch.autograd.Variable._execution_engine), self._state
+        watched = self._wrapper.wrap(kind.run_backward, self._before_backward)
+
+        def run_backward(engine: Any) -> Any:
+            # The innermost Python frame is where native warnings seem to come from, so mostly none of ours is.
+            return types.MethodType(kind.run_backward if state.inside else watched, engine)
+
+        never_compile(run_backward)
+        return type(kind.__name__, (kind,), {"run_backward": property(run_backward)})()
 
     def _after_fork(self) -> None:
         # A DataLoader worker is forked inside `__iter__`, so for it `inside` stays true for good.

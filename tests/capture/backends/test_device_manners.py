@@ -33,6 +33,13 @@ def test_only_the_jobs_device_is_waited_for_and_named(tmp_path, cuda):
     assert manifests(tmp_path)[0]["device"] == "Device 1"
 
 
+def test_a_window_that_is_cut_inside_a_step_does_not_wait_for_the_device(tmp_path, cuda):
+    """A receive may be pending there, for which the job has yet to send."""
+    swap = {2: lambda: torch.utils.swap_tensors(torch.ones(1).neg_(), torch.ones(1))}
+    loop(Profiler(tmp_path, "1:4", backend=Tracing()), 4, actions=swap)
+    assert captures(tmp_path) == [("cut_short", [1])] and not cuda.synchronized
+
+
 def test_a_job_on_the_cpu_does_not_have_the_device_woken(tmp_path, cuda, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", bool)
     loop(Profiler(tmp_path, "1:3", backend=Tracing()), 4)

@@ -72,6 +72,10 @@ class Backend(ABC):
     stop_factor: float = 1
     """The most memory that `stop` takes, as a multiple of what has been recorded. The memory budget allows for it."""
 
+    in_mid_step: bool = False
+    """Set while a window is closed early, inside a step. Waiting for the device there may wait for a send that the job
+    has yet to make."""
+
     def attach(self, controls: Controls) -> None:  # noqa: B027
         """Called once: as the profiler starts, or before a window that was not scheduled."""
 

@@ -76,7 +76,7 @@ class NsightBackend(Backend):
         self._ends.append(self._begin(Range(nsys_session.CAPTURE_RANGE)))
 
     def stop(self, folder: Path, stem: str) -> list[Path]:
-        if self._synchronize:
+        if self._synchronize and not self.in_mid_step:
             torch_state.synchronize()
         self.cancel()
         return []

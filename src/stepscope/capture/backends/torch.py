@@ -150,7 +150,7 @@ class TorchBackend(Backend):
         TorchBackend._threads_left_inside |= self._options["all_threads"]  # until the trace shows otherwise
 
     def stop(self, folder: Path, stem: str) -> list[Path]:
-        if self._options["synchronize"]:
+        if self._options["synchronize"] and not self.in_mid_step:
             torch_state.synchronize()
         torch_state.note_window_end()
         session = self._end_session()
@@ -258,7 +258,7 @@ class TorchBackend(Backend):
         elif recording:
             # torch would wait for the current device, which the job may not use.
             session.profiler.use_device = None
-            if self._traces_device:
+            if self._traces_device and not self.in_mid_step:
                 with optional():  # after an error on the device, the session must still end
                     torch_state.synchronize()
             with torch_state.on_the_jobs_device():
@@ -277,9 +277,10 @@ class TorchBackend(Backend):
 
     def _let_go_of_tensors(self) -> None:
         # A job that swaps where no window could be closed first is never recorded with shapes.
-        closable = torch_state.can_switch() and threading.current_thread() is threading.main_thread()
+        safe = torch_state.can_switch()
+        closable = safe and threading.current_thread() is threading.main_thread()
         self._job_swaps |= self._session is not None or not closable
-        if self._holds_tensors and (controls := self._controls) is not None:
+        if self._holds_tensors and safe and (controls := self._controls) is not None:
             close = functools.partial(controls.interrupt, torch_swaps.REASON, retry=True)
             torch_swaps.have_done(self._thread, close, until=lambda: not self._holds_tensors)
 

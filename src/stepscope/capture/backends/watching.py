@@ -7,18 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 from stepscope.capture.faults import optional
-from stepscope.capture.wrapping import hide_frame
+from stepscope.capture.wrapping import hide_frame, never_compile, uncompiled
 
 
 def watch_calls(owner: Any, name: str, before: Callable[..., object]) -> Callable[[], None]:
     """Call `before` with the arguments of each call of `owner.name`. Return what undoes this."""
     original, listeners = getattr(owner, name), [before]
 
-    @functools.wraps(original)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def tell(*args: Any, **kwargs: Any) -> None:
         for listener in tuple(listeners):
             with optional():
                 listener(*args, **kwargs)
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        uncompiled(tell, *args, **kwargs)
         return original(*args, **kwargs)
 
     def undo() -> None:
@@ -27,5 +30,6 @@ def watch_calls(owner: Any, name: str, before: Callable[..., object]) -> Callabl
             setattr(owner, name, original)
 
     hide_frame(watched)
+    never_compile(watched, uncompiled)
     setattr(owner, name, watched)
     return undo

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import itertools
-import mmap
 import operator
 import os
 import sys
@@ -14,6 +13,7 @@ import time
 from collections.abc import Callable
 
 from stepscope.capture.faults import optional, pass_on_the_jobs
+from stepscope.capture.host_memory import parse_statm
 from stepscope.runfolder.steplog import UNKNOWN
 
 Reading = tuple[int, tuple[int, int], tuple[int, int] | None, int]
@@ -83,9 +83,8 @@ class HostMemory:
 
 def resident_bytes(reading: bytes) -> int:
     try:
-        fields = reading.split(None, 3)
-        return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE
-    except (IndexError, ValueError):
+        return parse_statm(reading)
+    except ValueError:
         return UNKNOWN
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import deque
-from statistics import median_low, quantiles
+from statistics import median, median_low, quantiles
 from typing import Any
 
 from stepscope.runfolder.steplog import LASTING_COST, LEAST_LASTING_RISE, PACED_FIELDS, Flag, Row
@@ -18,11 +20,14 @@ class LastingCost:
         self._before: deque[Row] = deque(maxlen=_MOST_BEFORE)
         self._after: list[Row] | None = None
         """None until the window."""
+        self._least_during_ns = math.inf
 
     def add(self, row: Row) -> dict[str, Any] | None:
         """Returns the log's event, once, if steps have become slower."""
         if self._after is None and row.flags & (Flag.RECORDED | Flag.DISTURBED):
             self._after = []
+        if row.flags & (Flag.RECORDED | Flag.DISTURBED) and not self._after:
+            self._least_during_ns = min(self._least_during_ns, _exposed_ns(row))
         if row.flags:
             return None
         if self._after is None:
@@ -30,14 +35,21 @@ class LastingCost:
         elif len(self._after) < _AFTER:
             self._after.append(row)
             if len(self._after) == _AFTER and len(self._before) >= _LEAST_BEFORE:
-                return _compare(list(self._before), self._after)
+                return _compare(list(self._before), self._after, self._least_during_ns)
         return None
 
 
-def _compare(before: list[Row], after: list[Row]) -> dict[str, Any] | None:
-    (_, usual, usual_top), (slow_bottom, slow, _) = (quantiles(map(_exposed_ns, side)) for side in (before, after))
+def _compare(before: list[Row], after: list[Row], least_during_ns: float) -> dict[str, Any] | None:
+    """A tracer's cost is there from the window's very first step, and is no part of a trend that the job has anyway."""
+    pairs = itertools.chain(itertools.combinations(before, 2), itertools.combinations(after, 2))
+    trend = max(median((_exposed_ns(b) - _exposed_ns(a)) / (b.serial - a.serial) for a, b in pairs), 0)
+    (_, usual, usual_top), (slow_bottom, slow, _) = (
+        quantiles(_exposed_ns(row) - trend * (row.serial - before[-1].serial) for row in side)
+        for side in (before, after)
+    )
     rise, step_ns = slow - usual, median_low(row.duration_ns for row in before)
-    if not LEAST_LASTING_RISE * step_ns <= rise < _MOST_RISE * step_ns or slow_bottom - usual_top < rise / 2:
+    is_clear = min(slow_bottom - usual_top, least_during_ns - usual) >= rise / 2
+    if not is_clear or not LEAST_LASTING_RISE * step_ns <= rise < _MOST_RISE * step_ns:
         return None
     event: dict[str, Any] = {"kind": LASTING_COST, "time_ns": after[-1].end_ns}
     event |= {"serial": before[-1].serial + 1, "step": before[-1].step + 1, "before_ns": step_ns, "rise_ns": int(rise)}
