@@ -127,8 +127,10 @@ class TorchBackend(Backend):
             profile_memory=options["memory"],
             experimental_config=self._experimental_config(traces_device=len(activities) > 1),
         )
+        session.acc_events = True  # or torch 2.10 and 2.11 warn, on the job's standard error, that events are cleared
         with torch_rivals.our_session(), kineto.starting_quietly(), torch_state.on_the_jobs_device():
             session.prepare_trace()
+        session.acc_events = session.profiler.acc_events = False
         # torch 2.4 makes a Python object of each event as it stops. The export does not need them.
         session.profiler._parse_kineto_results = lambda *_, **__: []
         self._session, self._started, self._displaced = session, False, False
