@@ -192,8 +192,9 @@ def test_a_badly_aligned_shape_is_found(tmp_path):
         (launched(mm(10, 10**7, 8, 8, "float"), SGEMM, 50, 4000), "NVIDIA A100-SXM4-80GB", 5000),
         (tera(10, 100, 110_000, "float", "maxwell_sgemm_128x64_nn"), "GeForce GTX 1080", 120_000),
         (tera(10, 100, 56_000, "float", SGEMM), "NVIDIA A100-SXM4-80GB", 2_000_000),
+        ([launch(1, 10), kernel(SGEMM, 100, 9000, 1), kernel(TF32, 9100, 800, 1)], "NVIDIA A100-SXM4-80GB", 10_000),
     ],
-    ids=["tf32", "too fast for fp32", "aligned", "fast anyway", "narrow", "no matrix units", "small"],
+    ids=["tf32", "too fast for fp32", "aligned", "fast anyway", "narrow", "no matrix units", "small", "TF32 is on"],
 )
 def test_what_is_healthy_small_or_unsure_is_no_finding(tmp_path, events, device, length):
     assert inefficiencies(tmp_path, events, device, length)[0] == []

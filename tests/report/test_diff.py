@@ -175,6 +175,7 @@ def test_a_kernel_and_its_operator_are_the_cause_on_a_device(tmp_path):
     assert [(each.kind, each.name, each.change_ms) for each in result.causes] == [
         ("phase", "compute", -2),
         ("operator", "aten::mm", -2),
+        ("family", "products", -2),
         ("kernel", "gemm", -2),
     ]
 

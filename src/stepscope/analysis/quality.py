@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope.analysis.arrays import NO_CORRELATION, Arrays, DeviceEvents
 from stepscope.analysis.collectives.losses import check_collectives
+from stepscope.analysis.durations import check_durations
 from stepscope.analysis.steps import Step
 from stepscope.store.dataset import Capture
 from stepscope.trace.intervals import Flags, Ints, listed
@@ -15,9 +16,6 @@ from stepscope.trace.notices import TOLERATED_LOSS, Notice, counted, numbered
 from stepscope.trace.sql import Connection, fetch_row
 
 _NOISE_NS = 10_000_000
-
-_OVERRUN_NS = 1_000_000
-"""Neighbours on a stream overlap by microseconds in healthy traces."""
 
 
 def check_capture(connection: Connection, arrays: Arrays, capture: Capture) -> list[Notice]:
@@ -36,7 +34,7 @@ def check_capture(connection: Connection, arrays: Arrays, capture: Capture) -> l
         if lacks_work.any():
             notices += _check_launches(len(launches), int(lacks_work.sum()))
             notices += check_collectives(arrays, launches, lacks_work)
-        notices += _check_streams(arrays.device)
+        notices += check_durations(arrays)
     elif unread:
         message = "No device work was read, but it may be among the events left out, so device time is unknown."
         notices.append(Notice("no_device_events", message))
@@ -80,26 +78,6 @@ def _check_launches(launches: int, lost: int) -> list[Notice]:
     if lost > TOLERATED_LOSS * launches:
         return [Notice("missing_kernels", f"{text}, so busy time is too low, and idle time supports no verdict.")]
     return [Notice("few_missing_kernels", f"{text}, so idle time may be slightly high.")]
-
-
-def _check_streams(work: DeviceEvents) -> list[Notice]:
-    rows = _correlated(work)
-    if (work.end - work.start).max() <= _OVERRUN_NS:
-        return []
-    stream, _ = work.numbered(lambda sort: (sort.device, sort.stream))
-    rows = rows[np.lexsort((work.end[rows], work.start[rows], stream[rows]))]
-    own, following = rows[:-1], rows[1:]
-    overruns = (stream[own] == stream[following]) & (work.end[own] - work.end[following] > _OVERRUN_NS)
-    # The branches of a graph run side by side under one stream id.
-    long = own[overruns & (work.correlation[own] != work.correlation[following])]
-    if not len(long):
-        return []
-    count, name = len(long), work.sorts[work.sort[long[(work.end - work.start)[long].argmax()]]].name
-    message = (
-        f"{counted(count, 'device event')} ran on past the end of the next on the same stream (the longest: "
-        f"{name[:60]}). Such durations cannot be right, and the device totals include them."
-    )
-    return [Notice("overlong_kernels", message)]
 
 
 def _check_steps(arrays: Arrays) -> list[Notice]:

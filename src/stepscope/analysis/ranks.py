@@ -10,6 +10,7 @@ from stepscope.analysis.arrays import Arrays, read_arrays
 from stepscope.analysis.collectives.figures import Calls
 from stepscope.analysis.collectives.measure import measure_calls
 from stepscope.analysis.device import DeviceTime, device_times
+from stepscope.analysis.families import Families, measure_families
 from stepscope.analysis.flops.options import FlopOptions
 from stepscope.analysis.flops.rank import MatrixWork, finish_rank, why_no_flops
 from stepscope.analysis.flops.rating import Flops
@@ -48,6 +49,7 @@ class RankFigures:
     files: list[Path] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     device_time: DeviceTime | None = None
+    families: Families = field(default_factory=Families)
     gaps: list[Gaps] = field(default_factory=list)
     pauses: dict[int, list[Pause]] = field(default_factory=dict)
     """By window, for those that could be checked."""
@@ -176,6 +178,7 @@ def _add_capture(
         add_capture(connection, arrays, setting, tally)
         add_rows(tables.operators, operator_rows(connection, capture.rank, grouping, bool(times)))
         add_rows(tables.kernels, kernel_rows(connection, capture.rank, grouping) if times else {})
+        figures.families.add(measure_families(arrays.device, [step.complete for step in steps]))
         tables.modules.add(measure_modules(connection, arrays.host))
         figures.steps += explained()
     loading = describe_loading(arrays)

@@ -87,12 +87,21 @@ def rank_in_name(name: str) -> int | None:
 
 
 def names_of_devices(properties: object) -> dict[str, str]:
-    """From the `deviceProperties` of a Chrome trace."""
+    """From the `deviceProperties` of a Chrome trace. A device that has no name of its own is described."""
     return {
         str(device.get("id")): name
         for device in (properties if isinstance(properties, list) else [])
-        if isinstance(device, dict) and (name := text_or_none(device.get("name")))
+        if isinstance(device, dict) and (name := _name_of(device))
     }
+
+
+def _name_of(device: dict[str, object]) -> str | None:
+    name = text_or_none(device.get("name"))
+    keys = ("computeMajor", "computeMinor", "numSms", "totalGlobalMem")
+    major, minor, count, memory = (whole_or_none(device.get(key), 2**62) for key in keys)
+    if name not in (None, "AMD Radeon Graphics") or not (major and count and memory) or minor is None:
+        return name
+    return f"compute capability {major}.{minor}, {count} SMs, {memory >> 30} GiB"
 
 
 def whole_or_none(value: object, limit: int = MAX_RANK) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stepscope._errors import InputError
 from stepscope.readers import chrome_json, chrome_ranges
 from stepscope.readers.base import (
     MAX_RANK,
@@ -21,7 +22,8 @@ from stepscope.readers.base import (
 from stepscope.readers.kineto_dialect import KINETO, METADATA
 from stepscope.readers.labels import cut_at_stop
 from stepscope.readers.tensors import read_tensors, unlisted_notices
-from stepscope.trace.notices import Notice, bad_durations, counted
+from stepscope.runfolder.labels import STEP_PREFIX
+from stepscope.trace.notices import TOLERATED_LOSS, Notice, bad_durations, counted
 from stepscope.trace.schema import HOST_KINDS
 from stepscope.trace.sql import Connection, fetch_row, literals
 
@@ -51,7 +53,14 @@ class KinetoReader(Reader):
             header = _header(parsed.header)
             if rank is not None:
                 header.rank = rank
-            header.uses_device, categorised, notices = _survey(connection, f"(FROM kineto_sorts WHERE {condition})")
+            sorts = f"(FROM kineto_sorts WHERE {condition})"
+            header.uses_device, categorised, notices = _survey(connection, sorts)
+            _complete_header(connection, sorts, header)
+            if categorised and _holds_several_ranks(connection, sorts, events):
+                raise InputError(
+                    f"{path}: it holds several ranks or runs under one process id, and nothing tells their events "
+                    'apart; pass their own files, or give each event a "rank" in its args'
+                )
             header.format = "kineto" if categorised or "schemaVersion" in parsed.header else "chrome"
             header.notices = parsed.notices + unowned + notices + unlisted_notices(parsed.header)
             queries = _queries(events, f"(FROM {parsed.counters} WHERE {condition})", base_ns)
@@ -120,6 +129,34 @@ def _split_ranks(connection: Connection) -> tuple[dict[int | None, str], list[No
         return {None: "true"}, []
     message = f"Left out {counted(unowned, 'event')} of a merged file, as nothing tells their rank."
     return conditions, [Notice("lost_events" if lasting else "unowned_events", message)] if unowned else []
+
+
+def _holds_several_ranks(connection: Connection, sorts: str, events: str) -> bool:
+    """One process marks each step once, and gives each launch an id of its own. Ranks in containers share a pid."""
+    steps = f"FROM {sorts} WHERE kind = 'step' AND starts_with(name, '{STEP_PREFIX}')"
+    marks, distinct = fetch_row(connection, f"SELECT sum(count), count(DISTINCT (process, name)) {steps}")
+    if marks:
+        return bool(marks > distinct)
+    launches, distinct = fetch_row(
+        connection,
+        f"""SELECT count(*), count(DISTINCT hash(process, name, correlation_id)) FROM {events}
+        WHERE launches AND correlation_id > 0""",
+    )
+    return bool(launches - distinct > max(TOLERATED_LOSS * launches, 1))
+
+
+def _complete_header(connection: Connection, sorts: str, header: Header) -> None:
+    """With what the events tell. Tools that merge or cut traces drop the header."""
+    sizes, devices = fetch_row(
+        connection,
+        f"""SELECT list(DISTINCT group_size) FILTER (of_all_ranks AND group_size BETWEEN 1 AND {MAX_RANK}),
+            list(DISTINCT device) FILTER (starts_with(kind, 'device_')) FROM {sorts}""",
+    )
+    if header.world_size is None and sizes and max(sizes) > (header.rank or 0):
+        header.world_size = max(sizes)
+    # ROCm numbers the devices of its kernels apart from those in the header.
+    if len(models := set(header.device_names.values())) == 1:
+        header.device_names |= dict.fromkeys(filter(None, devices or []), *models)
 
 
 def _header(document: dict[str, Any]) -> Header:

@@ -48,6 +48,7 @@ _NUMBERS = {
     "rank": "rank",
     "elements_in": "In msg nelems",
     "elements_out": "Out msg nelems",
+    "group_size": "Group size",
 }
 
 _VARYING = {
@@ -62,7 +63,7 @@ _VARYING = {
 
 _OTHER_ARGS = (
     *("finished", "Fwd thread id", "device", "stream", "name", "labels", "step_num"),
-    *("Device Type", "Device Id", "Bytes", "size"),
+    *("Device Type", "Device Id", "Bytes", "size", "Src Rank", "Dst Rank", "Process Group Description"),
 )
 
 _OWN_STEP = """try_cast(args."step_num" AS UINTEGER)"""  # JAX and TensorFlow
@@ -112,6 +113,8 @@ SELECT id, count, kind, rounded, time_ns, duration_ns, pid AS process,
     coalesce(args."stream", replace(tid, 'stream ', '')) AS stream,
     CASE WHEN name = '[OutOfMemory]' THEN 0 ELSE try_cast(coalesce(args."Bytes", args."size") AS BIGINT) END AS bytes,
     CASE WHEN name = '[OutOfMemory]' THEN try_cast(args."Bytes" AS BIGINT) END AS refused_bytes,
+    try_cast(coalesce(args."Dst Rank", args."Src Rank") AS BIGINT) AS peer,
+    coalesce(args."Process Group Description" = 'default_pg', args."Process Group Name" = '0') AS of_all_ranks,
     {", ".join(f'args."{key}" AS "{column}"' for column, key in _TEXT.items())},
     {", ".join(f'try_cast(args."{key}" AS BIGINT) AS "{column}"' for column, key in _NUMBERS.items())}
 FROM sorted WHERE kind != 'ignored'

@@ -18,6 +18,7 @@ from stepscope.analysis.tables import Grouping, by_place
 from stepscope.diagnosis import diagnose
 from stepscope.diagnosis.finding import Check, Finding
 from stepscope.report.collectives import AcrossRanks, across_ranks
+from stepscope.report.families import family_records
 from stepscope.report.gaps import IdleReport, LaunchReport, PathReport, gap_reports
 from stepscope.report.memory import memory_report
 from stepscope.report.modules import top_modules
@@ -96,6 +97,7 @@ class RankReport:
     launches: LaunchReport | None = None
     critical_path: PathReport | None = None
     """These three are null without a device, and where the trace is not whole."""
+    kernel_families: list[Record] = field(default_factory=list)
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,6 +125,7 @@ class Report:
     step_log: StepLogReport | None = None
     """Every step of the run. All other figures are of the traces."""
     across_ranks: AcrossRanks | None = None
+    kernel_families: list[Record] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": self.schema, **asdict(self)}
@@ -182,6 +185,7 @@ def build_report(job: Job) -> Report:
         ranks=[_rank(figures) for figures in job.ranks],
         top_operators=summary.operators[:_TOP_ROWS],
         top_kernels=summary.kernels[:_TOP_ROWS],
+        kernel_families=summary.kernel_families,
         top_modules=top_modules(summary.modules, _TOP_ROWS),
         module_coverage=summary.module_coverage,
         flops=summary.flops,
@@ -224,6 +228,7 @@ def _rank(figures: RankFigures) -> RankReport:
         idle=idle,
         launches=launches,
         critical_path=critical_path,
+        kernel_families=family_records([figures.families]),
     )
 
 

@@ -13,6 +13,7 @@ from stepscope.diagnosis import hang
 from stepscope.diagnosis.finding import Finding
 from stepscope.report import glance
 from stepscope.report.collectives_view import across_section
+from stepscope.report.families_view import family_table
 from stepscope.report.flops_view import flops_headline, flops_notes, flops_section, roofline_table
 from stepscope.report.gaps_view import gap_sections
 from stepscope.report.hang_view import hang_section
@@ -66,6 +67,7 @@ def render_report(report: Report, unit: str, width: int, *, blocks: bool = True)
     parts += _steps(report.ranks[0], unit) if len(report.ranks) == 1 else _ranks(report.ranks, unit)
     parts += across_section(report.across_ranks, unit)
     parts += _device_time(report.ranks, unit)
+    parts += family_table(report.kernel_families, unit)
     parts += gap_sections(report.ranks, unit, min(width, 100))
     parts += memory_section(report, min(width, 100))
 

@@ -11,6 +11,7 @@ from stepscope.analysis.flops.rating import Flops
 from stepscope.analysis.job import Job
 from stepscope.analysis.tables import Grouping, Rows, Timing
 from stepscope.report.collectives import collective_records
+from stepscope.report.families import family_records
 from stepscope.report.flops import job_flops, roofline_records
 from stepscope.report.memory import memory_records
 from stepscope.report.modules import coverage, module_records
@@ -40,6 +41,7 @@ class Summary:
     flops: Flops | None = None
     roofline: list[Record] = field(default_factory=list)
     collectives: list[Record] = field(default_factory=list)
+    kernel_families: list[Record] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -47,6 +49,7 @@ class Summary:
             "ranks": self.ranks,
             "operators": self.operators,
             "kernels": self.kernels,
+            "kernel_families": self.kernel_families,
             "collectives": self.collectives,
             "flops": self.flops and asdict(self.flops),
             "roofline": self.roofline,
@@ -99,6 +102,7 @@ def build_summary(job: Job, grouping: Grouping, sort: str) -> Summary:
         sort=sort,
         flops=job_flops([figures.flops for figures in job.ranks]),
         roofline=roofline_records(job.tables.roofline),
+        kernel_families=family_records(figures.families for figures in job.ranks),
         collectives=collective_records(job.across),
         memory=memory_records(job.ranks),
         modules=module_records(job.tables.modules),

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stepscope.report.collectives_view import collectives_table
+from stepscope.report.families_view import family_table
 from stepscope.report.flops_view import flops_headline, flops_section, roofline_table
 from stepscope.report.memory_view import memory_tables
 from stepscope.report.modules_view import render_modules
@@ -32,6 +33,7 @@ def render_summary(summary: Summary, unit: str, limit: int, width: int) -> list[
     ):
         ordered = sorted_records(records, summary.sort, side)
         parts += record_table(title, ordered, side, measures, unit, limit, width)
+    parts += family_table(summary.kernel_families, unit)
     parts += collectives_table(summary.collectives, unit, limit)
     parts += flops_section(summary.flops and replace(summary.flops, lost=None), summary.warnings, False)
     parts += roofline_table("Roofline", summary.roofline, unit, limit, width)

@@ -23,6 +23,9 @@ FAMILIES = (
 )
 PRECISIONS = (None, "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8", "fp4")
 
+WHOLE_GRAPH = "CUDA graph"
+"""How the name starts of a graph that was recorded without its kernels."""
+
 _FAMILY_OF_KIND = {"collective": "communication", "copy": "copy", "memset": "memset"}
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|<unnamed>::|fbgemm")
 _LONGEST_NAME = 2000
@@ -54,8 +57,10 @@ def classify(name: str, kind: str = "kernel") -> KernelClass:
     return KernelClass(family, precision, **traits | ({} if precision == "fp32" else {"full_precision": False}))
 
 
-def family_of(name: str, kind: str, phase: str | None) -> str:
-    """An update, gradient clipping and an activation can share one kernel, so there the phase decides."""
+def family_of(name: str, kind: str, phase: str | None, operator: str | None = None) -> str:
+    """The operator that launched it wins. An update and an activation can share a kernel, so there the phase does."""
+    if kind == "kernel" and operator and (told := family_of_operator(operator)):
+        return told
     family = classify(name, kind).family
     return "optimizer" if phase == "optimizer" and family in ("elementwise", "reduction", "unknown") else family
 

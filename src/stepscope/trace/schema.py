@@ -50,6 +50,8 @@ _COLLECTIVE = (
     Column("collective", "VARCHAR", "The kind of collective, such as allreduce"),
     Column("process_group", "VARCHAR", "The name of the collective's group"),
     Column("group_ranks", "VARCHAR", "The ranks in that group, as the trace lists them"),
+    Column("group_size", "BIGINT", "How many ranks that group has"),
+    Column("peer", "BIGINT", "The rank at the other end of a send or a receive"),
     Column("group_sequence", "BIGINT", "The collective's number within its group"),
     Column("elements_in", "BIGINT", "Elements that this rank puts into the collective"),
     Column("elements_out", "BIGINT", "Elements that this rank gets out of the collective"),

@@ -16,6 +16,8 @@ class Sort(NamedTuple):
     operation: str
     group: str | None
     members: tuple[int, ...] | None
+    size: int | None
+    """Of the group, which may be known where its members are not."""
     peer: int | None
     """Of a send or a receive, numbered within its group."""
     elements: int | None

@@ -54,7 +54,7 @@ class Matching:
                 groups[key].append(side)
         for key, sides in groups.items():
             if isinstance(key, tuple) and key[0] == "group":
-                self._meet(sides, len(key[2]) if key[2] else None, sure=True)
+                self._meet(sides, key[3], sure=True)
         self._find_groups(groups.get(None, []))
         for key, sides in groups.items():
             if isinstance(key, tuple) and key[0] == "pair":
@@ -69,9 +69,9 @@ class Matching:
             if sort.operation in ("send", "recv") and (peer := self._peer(calls, sort)) is not None:
                 lane = (calls.rank if sort.operation == "send" else peer, size)
                 keys["pair", min(calls.rank, peer), max(calls.rank, peer)].append(index)
-            elif sort.operation not in ("send", "recv") and (sort.members is None or len(sort.members) > 1):
+            elif sort.operation not in ("send", "recv") and sort.size != 1:
                 named = sort.operation != "send_recv" and (sort.group is not None or sort.members is not None)
-                keys[("group", sort.group, sort.members) if named else None].append(index)
+                keys[("group", sort.group, sort.members, sort.size) if named else None].append(index)
             lanes.append(self._lanes.setdefault(lane, len(self._lanes)))
         operations = np.array([sort.operation for sort in calls.sorts])
         meets, even = (np.isin(operations, kinds)[calls.sort] for kinds in (words.NEED_ALL, words.END_TOGETHER))

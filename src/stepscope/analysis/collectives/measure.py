@@ -20,20 +20,22 @@ from stepscope.trace.steps.tiling import NUMBERED
 
 _LONG_NS = 1_000_000
 
-_BY_SORT = """SELECT names, process_group, group_ranks, elements_in, elements_out, element_type, shapes, types, peer,
-        phase, list(called), list(start_ns), list(end_ns), list(coalesce(group_sequence, -1)), list(coalesce(step, -1))
+_BY_SORT = """SELECT names, process_group, group_ranks, group_size, peer, elements_in, elements_out, element_type,
+        shapes, types, arguments, phase,
+        list(called), list(start_ns), list(end_ns), list(coalesce(group_sequence, -1)), list(coalesce(step, -1))
     FROM ({calls}) LEFT JOIN (SELECT id AS step_id, step FROM steps WHERE origin IN {numbered})
     USING (step_id) GROUP BY ALL ORDER BY min(called)"""
 
 _ON_DEVICE = """SELECT [work.collective, caller.collective, caller.name, work.name] AS names,
         coalesce(work.process_group, caller.process_group) AS process_group,
         coalesce(work.group_ranks, caller.group_ranks) AS group_ranks,
+        coalesce(work.group_size, caller.group_size) AS group_size, coalesce(work.peer, caller.peer) AS peer,
         coalesce(work.group_sequence, caller.group_sequence) AS group_sequence,
         coalesce(work.elements_in, caller.elements_in) AS elements_in,
         coalesce(work.elements_out, caller.elements_out) AS elements_out,
         coalesce(work.element_type, caller.element_type) AS element_type,
         CASE WHEN regexp_matches(caller.name, '^[a-z]ccl:') THEN caller.input_shapes END AS shapes,
-        caller.input_types AS types, NULL AS peer, work.phase, work.step_id,
+        caller.input_types AS types, NULL AS arguments, work.phase, work.step_id,
         work.start_ns AS called, work.start_ns, work.start_ns + work.duration_ns AS end_ns
     FROM (FROM device_events WHERE kind = 'collective') AS work
     LEFT JOIN (FROM host_events WHERE kind = 'collective' OR collective IS NOT NULL OR name ILIKE '%ccl%') AS caller
@@ -41,12 +43,12 @@ _ON_DEVICE = """SELECT [work.collective, caller.collective, caller.name, work.na
 
 # A send is written, and a receive posted, inside the operator that comes just before the backend's range.
 _ON_HOST = """WITH calls AS (FROM host_events WHERE kind = 'collective')
-    SELECT [collective, name] AS names, process_group, group_ranks, group_sequence, elements_in, elements_out,
-        element_type, input_shapes AS shapes, input_types AS types, phase, step_id, start_ns AS called,
-        CASE WHEN regexp_matches(name, ':(send|recv)$') THEN arguments END AS peer,
-        CASE WHEN peer IS NULL THEN start_ns ELSE posted END AS start_ns, start_ns + duration_ns AS end_ns
+    SELECT [collective, name] AS names, process_group, group_ranks, group_size, peer, group_sequence, elements_in,
+        elements_out, element_type, input_shapes AS shapes, input_types AS types, phase, step_id, start_ns AS called,
+        CASE WHEN regexp_matches(name, ':(send|recv)$') THEN scalars END AS arguments,
+        CASE WHEN arguments IS NULL THEN start_ns ELSE posted END AS start_ns, start_ns + duration_ns AS end_ns
     FROM (FROM calls WHERE regexp_matches(name, '^(gloo|mpi):') AND finished) AS own
-    ASOF LEFT JOIN (SELECT thread, start_ns AS posted, coalesce(input_values, '') AS arguments FROM calls
+    ASOF LEFT JOIN (SELECT thread, start_ns AS posted, coalesce(input_values, '') AS scalars FROM calls
         WHERE name IN ('c10d::send', 'c10d::recv_')) AS call ON own.thread = call.thread AND own.start_ns >= posted"""
 
 
@@ -102,22 +104,25 @@ def _holding(exposed: Spans, ends: Ints) -> Spans:
 
 
 def _sort(rank: int, names: list[str | None], *columns: Any) -> Sort:
-    group, ranks, given, taken, element_type, shapes, types, arguments, phase = columns
+    group, ranks, size, other, given, taken, element_type, shapes, types, arguments, phase = columns
     # nsys knows a kernel only by its own name, which is the last resort.
     operation = words.operation_of(*(name for name in names[:-1] if name != "sendrecv"), names[-1])
     in_shapes = words.elements_of(shapes)
     elements = max(given or 0, taken or 0) or in_shapes
     width = words.width_of(element_type or next(map(str, words.listed(types)), None))
-    peer = None
+    members, peer = words.ranks_of(ranks, size), None
+    members = members if members and rank in members else None
     if operation in ("send", "recv"):
         named = re.search(r"\d+ ?(?:->|<-) ?(\d+)", " ".join(filter(None, names)))
         text = named[1] if named else next(map(str, words.listed(arguments)[2:]), "")
         peer = int(text) if text.isdecimal() and len(text) < 9 else None
-    members = words.ranks_of(ranks)
+        if other is not None and other >= 0:  # it counts among all ranks
+            peer = other if members is None else members.index(other) if other in members else peer
     return Sort(
         operation=operation,
         group=group,
-        members=members if members and rank in members else None,
+        members=members,
+        size=len(members) if members else size if size and size > 0 else None,
         peer=peer,
         elements=elements,
         bytes=elements * width if elements and width and operation != "barrier" else None,

@@ -83,7 +83,7 @@ def _add(rows: dict[Hashable, Row], calls: Calls, places: Ints, matching: Matchi
 
 def _row(sort: Sort, meeting: Meeting | None, calls: Calls, world_size: int | None) -> Row:
     if meeting is None:
-        size = len(sort.members) if sort.members else world_size if calls.subgroups == [] else None
+        size = sort.size or (world_size if calls.subgroups == [] else None)
         return Row(sort.operation, sort.group, 2 if sort.peer is not None else size, sort.phase, None, False)
     operation = "send_recv" if meeting.pairwise else sort.operation
     return Row(operation, sort.group, meeting.size, sort.phase, meeting.matched_by, meeting.size == len(meeting.ranks))

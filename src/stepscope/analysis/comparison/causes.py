@@ -12,8 +12,9 @@ from stepscope.analysis.comparison.side import Side, mean_phases
 from stepscope.analysis.comparison.verdict import Outcome
 from stepscope.analysis.comparison.work import Table
 from stepscope.runfolder.steplog import PHASES
+from stepscope.trace.kernels import WHOLE_GRAPH
 
-KINDS = ("phase", "mark", "function", "module", "operator", "kernel")
+KINDS = ("phase", "mark", "function", "module", "operator", "family", "kernel")
 
 _MOST_OF_A_KIND = 5
 _LEAST_OF_STEP, _LEAST_OF_ITSELF = 0.01, 0.1
@@ -80,11 +81,24 @@ def find_causes(before: Side, after: Side, outcome: Outcome) -> list[Cause]:
     lines = before.work.lines | after.work.lines
     for cause in sampled or _innermost(in_table("function", host, "function", traced_speed)):
         causes.append(replace(cause, name=lines.get(cause.name, cause.name)))
-    causes += in_table("module", measure, f"{side}_module", traced_speed)
-    causes += in_table("operator", measure, f"{side}_operator", traced_speed)
-    causes += in_table("kernel", measure, "kernel", 0)
+    if _moved_into_graphs(first["launch"], second["launch"]) < least:
+        causes += in_table("module", measure, f"{side}_module", traced_speed)
+        causes += in_table("operator", measure, f"{side}_operator", traced_speed)
+    if _shows_kernels(before) == _shows_kernels(after):
+        causes += in_table("family", measure, "family", 0)
+        causes += in_table("kernel", measure, "kernel", 0)
     causes.sort(key=lambda each: (each.change_ms * outcome.change < 0, -abs(each.change_ms), each.name))
     return [cause for kind in KINDS for cause in [each for each in causes if each.kind == kind][:_MOST_OF_A_KIND]]
+
+
+def _moved_into_graphs(before: Table, after: Table) -> float:
+    """Or out of them. A replayed graph's kernels have no operator or module, so those would seem to have changed."""
+    replayed, launched = (after.ns.get(way, 0) - before.ns.get(way, 0) for way in ("graph", "direct"))
+    return min(abs(replayed), abs(launched)) if replayed * launched < 0 else 0
+
+
+def _shows_kernels(side: Side) -> bool:
+    return not any(name.startswith(WHOLE_GRAPH) for name in side.work.tables["kernel"].ns)
 
 
 def _as_on_device(cause: Cause) -> Cause:

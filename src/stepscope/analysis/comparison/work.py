@@ -12,6 +12,7 @@ from stepscope.analysis.job import Job
 from stepscope.runfolder.steplog import Name
 from stepscope.store.dataset import Dataset
 from stepscope.trace.frames import FRAME, is_plumbing
+from stepscope.trace.kernels import family_of
 from stepscope.trace.sql import Connection, connect
 
 _QUERY = """WITH host AS (FROM host_events WHERE {chosen}), device AS (FROM device_events WHERE {chosen})
@@ -19,6 +20,8 @@ _QUERY = """WITH host AS (FROM host_events WHERE {chosen}), device AS (FROM devi
     UNION ALL SELECT 'device_operator', name, count(*), sum(device_self_ns) FROM host
         WHERE kind IN ('operator', 'collective') AND device_self_ns > 0 GROUP BY 2
     UNION ALL SELECT 'kernel', name, count(*), sum(duration_ns) FROM device GROUP BY 2
+    UNION ALL SELECT 'launch', CASE WHEN launch_id IN (SELECT id FROM host_events WHERE contains(name, 'GraphLaunch'))
+        THEN 'graph' ELSE 'direct' END, count(*), sum(duration_ns) FROM device GROUP BY 2
     UNION ALL SELECT 'host_module', module, count(*), sum(self_ns) FROM host
         WHERE module IS NOT NULL AND kind IN ('operator', 'runtime', 'module') GROUP BY 2
     UNION ALL SELECT 'device_module', module, count(*), sum(duration_ns) FROM device
@@ -28,6 +31,9 @@ _QUERY = """WITH host AS (FROM host_events WHERE {chosen}), device AS (FROM devi
         WHERE kind = 'operator' AND input_shapes IS NOT NULL GROUP BY 2
     UNION ALL SELECT 'shapes', name || input_shapes, count(*), sum(self_ns + coalesce(device_self_ns, 0)) FROM host
         WHERE kind = 'operator' AND input_shapes IS NOT NULL GROUP BY 2"""
+_FAMILIES = """SELECT work.name, work.kind, work.phase, caller.name, count(*), sum(work.duration_ns)
+    FROM (FROM device_events WHERE {chosen}) AS work LEFT JOIN host_events AS caller ON caller.id = work.operator_id
+    GROUP BY ALL"""
 _COMPLETE = "step_id IN (SELECT id FROM steps WHERE state = 'complete' AND list_contains($numbers, step))"
 
 
@@ -79,6 +85,10 @@ def _add_capture(connection: Connection, steps: list[int], work: Work) -> None:
             work.lines[name] = f"{frame[3]} ({frame[1]}:{frame[2]})"
         work.tables[table].ns[name] += float(ns or 0)
         work.tables[table].calls[name] += calls
+    for *kernel, calls, ns in connection.execute(_FAMILIES.format(chosen=_COMPLETE), {"numbers": steps}).fetchall():
+        family = family_of(*kernel)
+        work.tables["family"].ns[family] += float(ns)
+        work.tables["family"].calls[family] += calls
 
 
 def _add_logs(job: Job, work: Work) -> None:

@@ -178,7 +178,10 @@ def _as_it_ran(call: Distinct, precision: str | None) -> Distinct:
 
 
 def _add_full_precision(work: DeviceEvents, kernels: Kernels, in_steps: Flags, tally: Tally) -> None:
-    rows = np.flatnonzero(work.where(lambda sort: classify(sort.name, sort.kind).full_precision) & in_steps)
+    """Where a family also runs in TF32, that is allowed, and the library had no faster kernel for the rest."""
+    plain = work.where(lambda sort: classify(sort.name, sort.kind).full_precision) & in_steps
+    allowed = np.bincount(work.family[work.precision == PRECISIONS.index("tf32")], minlength=len(FAMILIES)) > 0
+    rows = np.flatnonzero(plain & ~allowed[work.family])
     shaped = kernels.counted[rows] & (kernels.precision[rows] == PRECISIONS.index("fp32"))
     keys, group = np.unique((work.sort[rows] * len(FAMILIES) + work.family[rows]) * 2 + shaped, return_inverse=True)
     for key, calls, ns in zip(

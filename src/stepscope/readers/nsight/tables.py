@@ -8,6 +8,7 @@ from pathlib import Path
 from stepscope.readers import labels
 from stepscope.readers.nsight.session import ID_MASK, Session
 from stepscope.readers.sqlite import Database
+from stepscope.trace.kernels import WHOLE_GRAPH
 from stepscope.trace.sql import Connection, literal, literals, source
 
 _WORK = "start end deviceId streamId correlationId globalPid"
@@ -166,7 +167,9 @@ def _device_events(session: Session) -> str:
     grid, block = (f"'[' || {size}X || ', ' || {size}Y || ', ' || {size}Z || ']'" for size in ("grid", "block"))
     return f"""WITH work AS (
             SELECT {common}, string AS name, {grid} AS grid, {block} AS block,
-                CASE WHEN {labels.IS_COLLECTIVE_KERNEL} THEN 'collective' ELSE 'kernel' END AS kind,
+                CASE WHEN coalesce(demangledName, shortName) IN (
+                    SELECT id FROM (SELECT id, string AS name FROM strings) WHERE {labels.IS_COLLECTIVE_KERNEL}
+                ) THEN 'collective' ELSE 'kernel' END AS kind,
                 nullif(lower(regexp_extract(name, '^nccl(?:Dev)?Kernel_({_COLLECTIVES})', 1)), '') AS collective
             FROM {_named("kernel", "coalesce(demangledName, shortName)")}
             UNION ALL BY NAME
@@ -179,7 +182,7 @@ def _device_events(session: Session) -> str:
                 concat_ws(' ', 'Memset', '(' || {memory}[memKind + 1] || ')') AS name
             FROM {_named("memset", "NULL")}
             UNION ALL BY NAME
-            SELECT {common}, 'kernel' AS kind, concat_ws(' ', 'CUDA graph', graphId) AS name, true AS whole_graph
+            SELECT {common}, 'kernel' AS kind, concat_ws(' ', '{WHOLE_GRAPH}', graphId) AS name, true AS whole_graph
             FROM {_named("graph", "NULL")} ANTI JOIN raw_kernel USING (globalPid, correlationId)
         ), sole AS ( -- the process is optional in these tables
             SELECT CASE WHEN min(process) = max(process) THEN min(process) END AS process FROM (

@@ -6,7 +6,9 @@ from stepscope.report.html.panels import Column, Section, section, table
 from stepscope.report.summary import Record
 
 
-def operator_section(operators: list[Record], kernels: list[Record], ranks: int, most: int) -> list[Section]:
+def operator_section(
+    operators: list[Record], kernels: list[Record], families: list[Record], ranks: int, most: int
+) -> list[Section]:
     side = "device" if any(row["device_self_ms"] for row in operators) else "host"
     scope = "Over the whole trace" + (f", added over {ranks:,} ranks." if ranks > 1 else ".")
     of_operators = [
@@ -26,10 +28,28 @@ def operator_section(operators: list[Record], kernels: list[Record], ranks: int,
         *(Column(name.capitalize(), f"device_{name}_ms", "ms") for name in ("total", "mean", "min", "max")),
         Column("Share", "device_share", "share"),
     ]
+    of_families = [
+        Column("Family", "family", "text"),
+        Column("Precision", "precision", "text"),
+        Column("Calls", "calls", "count"),
+        Column("Total", "device_total_ms", "ms"),
+        Column("A step", "step_ms", "ms"),
+        Column("Share", "device_share", "share"),
+        Column("Top kernel", "top_kernel", "name"),
+    ]
     lead = f"{scope} Self time leaves out the operators inside."
     return section(
         "operators",
         "Operators",
+        table(
+            "family-table",
+            "Device work by family",
+            families,
+            of_families,
+            most=most,
+            by="device_total_ms",
+            lead=f"{scope} Work that overlaps counts for each family.",
+        ),
         table(
             "operator-table",
             "Operators",

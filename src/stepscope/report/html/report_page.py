@@ -41,6 +41,7 @@ def _page(report: Report, source: Source | None, limits: Limits) -> Page:
         *operator_section(
             summary.operators if summary else report.top_operators,
             summary.kernels if summary else report.top_kernels,
+            report.kernel_families,
             len(report.ranks),
             most,
         ),
