@@ -60,6 +60,10 @@ def test_time_between_marked_ranges_belongs_to_the_later_step(trace):
     assert only(report, "input_bound")["cost_ms"] == 8
 
 
+def test_the_profilers_own_time_between_markers_does_not_cut_off_the_first_step(trace):
+    assert found(report_of(trace(step(n + 5, 2000 * n, 1500) for n in range(3)))) == ("marker", 3)
+
+
 def test_a_gap_in_the_numbers_is_in_no_step(trace):
     report = report_of(trace([step(1, 0, 100), step(2, 100, 100), step(9, 5000, 100)]))
     assert [ns for _, ns, _ in steps_in(report)] == [100, 100, 100]

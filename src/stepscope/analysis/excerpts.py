@@ -92,7 +92,8 @@ def _bounds(connection: Connection, step: tuple[int, int] | None) -> tuple[int, 
     rows = connection.execute(
         f"""SELECT start_ns, start_ns + duration_ns, greatest(start_ns + duration_ns,
             (SELECT max(work.start_ns + work.duration_ns) FROM device_events AS work WHERE step_id = steps.id))
-        FROM steps WHERE step = {step[0]} AND abs(duration_ns - {step[1]}) < 2"""
+        FROM steps WHERE step = {step[0]} AND (abs(duration_ns - {step[1]}) < 2
+            OR id IN (SELECT id FROM host_events WHERE kind = 'step' AND abs(duration_ns - {step[1]}) < 2))"""
     ).fetchall()
     return rows[0] if rows else None
 

@@ -27,7 +27,7 @@ from stepscope.analysis.memory.measure import check_memory, measure_memory
 from stepscope.analysis.modules import Modules, measure_modules
 from stepscope.analysis.quality import check_capture, check_evenness
 from stepscope.analysis.step_notices import step_notices
-from stepscope.analysis.steps import Step, extent, measure_steps, with_device_edges
+from stepscope.analysis.steps import Step, extent, measure_steps, with_device_edges, without_hand_overs
 from stepscope.analysis.tables import Grouping, Rows, add_rows, kernel_rows, operator_rows
 from stepscope.analysis.timeline import device_activity, host_activity
 from stepscope.readers.base import SNAPSHOT
@@ -137,6 +137,7 @@ def _add_capture(
     prefix: str,
 ) -> None:
     bounds, notices = arrays.extent, check_capture(connection, arrays, capture)
+    arrays = without_hand_overs(arrays) if capture.manifest else arrays
     if all(notice.kind != "overlong_kernels" for notice in notices):
         arrays = with_device_edges(arrays)
     figures.files.append(capture.source)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.analysis.arrays import Arrays, Steps
+from stepscope.analysis.arrays import Arrays, Lookup, Steps
 from stepscope.analysis.gaps.figures import StepGaps
 from stepscope.analysis.timeline import DeviceActivity, HostActivity
 from stepscope.analysis.warm_up import count_warm_up
 from stepscope.trace.calls import Sort, sort_of
-from stepscope.trace.intervals import Ints, Spans
+from stepscope.trace.host import CALLS
+from stepscope.trace.intervals import Ints, Spans, locate
 from stepscope.trace.sql import Connection, fetch_row
 from stepscope.trace.steps.tiling import NEGLIGIBLE, NUMBERED
 
@@ -78,6 +79,19 @@ class Step:
 def runs_ahead(steps: list[Step]) -> bool:
     """A host that never synchronises fills the launch queue at its own speed, and is done long before its device."""
     return sum(step.duration_ns for step in steps) > _AHEAD * sum(step.host_ns for step in steps)
+
+
+def without_hand_overs(arrays: Arrays) -> Arrays:
+    """In a recording of stepscope's, time between two markers is its own, unless the job makes a call in it."""
+    steps, host = arrays.steps, arrays.host
+    if steps.origin != "marker" or steps.anchor is None:
+        return arrays
+    rows = host.rows(lambda sort: sort.kind == "step")
+    marked = host.start[rows[Lookup(host.id[rows])(steps.id)]]
+    threads = arrays.loop_threads
+    calls = host.start[host.where(lambda sort: sort.kind in CALLS and sort.thread in threads)]
+    start = np.where(np.isin(np.arange(len(marked)), locate(steps.start, marked, calls)), steps.start, marked)
+    return replace(arrays, steps=replace(steps, host_start=start, start=start))
 
 
 def with_device_edges(arrays: Arrays) -> Arrays:

@@ -94,13 +94,14 @@ def _headline(report: Report, unit: str) -> Text:
         return Text("Step time unknown", "bold")
     if report.step_time is None:
         return Text.assemble(("Step time unknown", "bold"), plain(f"  ({scope})"))
-    steps = glance.complete_steps(report)
+    whole = report.trace_breakdown_ms is not None
+    steps = "each whole trace as one step" if whole else f"mean of {glance.complete_steps(report)}"
     headline = f"Step time {number(report.step_time.mean_ms, unit)} {unit}"
     if report.step_time.device_paced_ms is not None:
         headline += f" on the device, {number(report.step_time.host_ms, unit)} {unit} on the host"
     if glance.has_uneven_steps(report):
         steps += f", whose median is {number(report.step_time.median_ms, unit)} {unit}"
-    return Text.assemble((headline, "bold"), plain(f"  (mean of {steps}; {scope})"))
+    return Text.assemble((headline, "bold"), plain(f"  ({steps}; {scope})"))
 
 
 def _without_recording(report: Report, unit: str) -> list[RenderableType]:

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepscope._errors import InputError
-from stepscope.trace.host import HostArrays
-from stepscope.trace.intervals import Ints, listed, locate
+from stepscope.trace.host import CALLS, HostArrays
+from stepscope.trace.intervals import Ints, Spans, listed, locate
 from stepscope.trace.nesting import pick
 from stepscope.trace.steps import names
 from stepscope.trace.steps.fitting import cut_at, ending_with
 from stepscope.trace.steps.loop import Loop, Work, as_ints
 from stepscope.trace.steps.sequence import find_cycle
-from stepscope.trace.steps.tiling import STEP_STATES, StepRow, Tiles, tile_ranges
+from stepscope.trace.steps.tiling import COMPLETE, CUT_OFF, STEP_STATES, StepRow, Tiles, tile_ranges
 
 _MOST_OPTIMIZERS = 4
 _MOST_SUGGESTED = 5
 _MOST_TRIED = 8
+_LONGEST_HAND_OVER_NS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ def marked_steps(host: HostArrays) -> Tiles:
     # The time that the profiler takes to go from one marker to the next is not the job's.
     own = host.spans(host.steps_profiler).within(tiles.start, start) == start - tiles.start
     tiles.start[own] = start[own]
+    # Nor does the first step lack it. Without stacks, it shows only in that the gaps are short and hold no call.
+    if len(rows) > 1 and tiles.state[0] == CUT_OFF and np.median((start - tiles.start)[1:]) < _LONGEST_HAND_OVER_NS:
+        in_gaps = Spans.of(tiles.start, start).holds(host.start[host.is_kind(*CALLS) & host.training_thread()])
+        tiles.state[0] = CUT_OFF if in_gaps.any() else COMPLETE
     return tiles
 
 
