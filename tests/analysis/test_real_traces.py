@@ -58,7 +58,7 @@ def test_the_run_without_workers_is_input_bound_and_its_twin_is_not():
     for path in [*(PAIR / "resnet50_num_workers_0").iterdir(), PAIR / "resnet50_num_workers_0"]:
         assert kinds(cached_report(path), "findings") == ["input_bound"]
     for path in [*(PAIR / "resnet50_num_workers_4").iterdir(), PAIR / "resnet50_num_workers_4"]:
-        assert cached_report(path)["findings"] == []
+        assert set(kinds(cached_report(path), "findings")) <= {"inefficient_op"}  # it trains in fp32 on a V100
         assert cached_report(path)["checks"][0]["unavailable"] is None
 
 
