@@ -81,6 +81,8 @@ def add_capture(connection: Connection, arrays: Arrays, setting: Setting, tally:
     busy: list[dict[str, int]] = []
     if setting.side == "device":
         busy = occupancy.on_devices(kernels, counting, in_steps, stretches, devices)
+        # Beside an over-long kernel the steps keep the host's edges, and their work cannot have taken less than itself.
+        wall_ns = max([wall_ns, *(sum(parts.values()) - parts["earlier_work"] for parts in busy)])
         host = arrays.host
         waits = host.spans(host.where(lambda sort: sort.kind == "runtime") & (host.end - host.start > _WAIT_NS))
         tally.host_waits_ns += (waits & stretches).total
