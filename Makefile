@@ -29,7 +29,7 @@ demo: $(READY)
 	$(BIN)/stepscope demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not heavy"
+	$(BIN)/pytest -m "not heavy" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-all: test $(TOOLS)/.ready
 	$(BIN)/pytest -m heavy

@@ -30,6 +30,7 @@ from stepscope.analysis.step_notices import step_notices
 from stepscope.analysis.steps import Step, extent, measure_steps, with_device_edges, without_hand_overs
 from stepscope.analysis.tables import Grouping, Rows, add_rows, kernel_rows, operator_rows
 from stepscope.analysis.timeline import device_activity, host_activity
+from stepscope.analysis.tracer_stop import up_to_the_tracers_stop
 from stepscope.readers.base import SNAPSHOT
 from stepscope.store.dataset import Capture, short_names
 from stepscope.trace.beside import beside
@@ -136,7 +137,8 @@ def _add_capture(
     tally: Tally,
     prefix: str,
 ) -> None:
-    bounds, notices = arrays.extent, check_capture(connection, arrays, capture)
+    arrays, cut_short = up_to_the_tracers_stop(arrays)
+    bounds, notices = arrays.extent, check_capture(connection, arrays, capture) + cut_short
     arrays = without_hand_overs(arrays) if capture.manifest else arrays
     if all(notice.kind != "overlong_kernels" for notice in notices):
         arrays = with_device_edges(arrays)
