@@ -9,6 +9,8 @@ from support import JOBS, execute, kinds, report_of, shared
 
 import stepscope
 
+pytestmark = pytest.mark.heavy
+
 TRACES, needs_traces = shared("traces")
 ODD, needs_odd = shared("odd-traces")
 
@@ -98,7 +100,6 @@ def test_two_live_ranks(tmp_path):
     assert all(each["matched"] == each["collectives"] for each in reports["pipeline"]["across_ranks"]["ranks"])
 
 
-@pytest.mark.heavy
 def test_four_live_ranks_in_groups(tmp_path):
     for report in record(tmp_path, 4, "subgroups", "slow_stage_replica").values():
         # gloo's calls name no group, and where busy cores blur their ends, they stay unmatched.

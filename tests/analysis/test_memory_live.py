@@ -15,7 +15,10 @@ import stepscope
 from stepscope import Profiler, TorchBackend
 from stepscope.capture.backends import torch_tensors
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_memory.py runs these jobs on a device")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_memory.py runs these jobs on a device"),
+]
 
 LEAK = 300_000
 HEALTHY = ("healthy", "zero_first", "zeroed_in_place", "first_steps", "growing_batches", "other_thread", "bounded")

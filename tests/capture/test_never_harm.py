@@ -6,6 +6,8 @@ import sys
 import pytest
 from support import JOBS, captures, execute, kinds, manifests, needs_all_threads, report_of
 
+pytestmark = pytest.mark.heavy
+
 FIRST, SECOND = ("complete", [1, 2]), ("complete", [5])
 CUT, SKIPPED, FAILED, LOST = ("cut_short", [1]), ("skipped", []), ("failed", []), ("recording", [])
 TRAINED, HANDLED = "trained\n", "handled\ntrained\n"

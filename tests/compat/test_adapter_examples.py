@@ -10,6 +10,8 @@ import pytest
 from support import JOBS, ROOT, execute, kinds, nsys_path, operators_of, report_of
 from support.compat import reported
 
+pytestmark = pytest.mark.heavy
+
 NAMES = {
     "native": r"rank{rank}_.*/step2\.pt\.trace\.json\.gz",
     "foundationvision": r"tiny_world_size-{size}-rank{rank}-[\d_-]{{19}}\.json\.gz",
@@ -67,7 +69,6 @@ def test_a_rank_that_runs_ahead_joins_a_replay(job):
     assert steps[0] == steps[1] == [0, 1, steps[0][2], steps[0][2] + 1] and steps[0][2] > 43
 
 
-@pytest.mark.heavy
 @pytest.mark.skipif(not shutil.which("nsys", path=nsys_path()), reason="needs nsys")
 def test_verl_and_xformers_reach_real_nsys(tmp_path):
     nsys = [shutil.which("nsys", path=nsys_path()), "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none"]

@@ -9,6 +9,8 @@ sys.path.append(str(ROOT))
 from benchmarks.faults.cases import FAULTS, Case, draw
 from benchmarks.faults.judging import judge
 
+pytestmark = pytest.mark.heavy
+
 CASES = [
     Case("collate", "collate", "cnn", "run", 1, (0,), "sleep", 70, 4),
     Case("forward", "forward", "transformer", "bare", 1, (0,), "loop", 70, 4),

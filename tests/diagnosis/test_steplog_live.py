@@ -5,6 +5,8 @@ import sys
 import pytest
 from support import JOBS, cli, execute, kinds, manifests, report_of
 
+pytestmark = pytest.mark.heavy
+
 LEAKING = """
 import sys, time, torch
 weight, kept = torch.nn.Parameter(torch.ones(1)), []
@@ -26,7 +28,6 @@ def four_ranks(folder, first_slow):
     return report_of(folder), [[capture["steps"] for capture in each["captures"]] for each in manifests(folder)]
 
 
-@pytest.mark.heavy
 def test_four_ranks_capture_a_slowdown_by_themselves_and_the_report_names_it(tmp_path):
     report, captured = four_ranks(tmp_path, 67)
     (steps,) = captured[0]
@@ -42,7 +43,6 @@ def test_four_ranks_capture_a_slowdown_by_themselves_and_the_report_names_it(tmp
     assert finding["cost_ms"] == pytest.approx(200, rel=0.25)
 
 
-@pytest.mark.heavy
 def test_a_healthy_job_with_checkpoints_triggers_nothing(tmp_path):
     report, captured = four_ranks(tmp_path, 10**9)
     assert captured == [[]] * 4 and "slowdown" not in kinds(report, "findings") and kinds(report) == ["no_traces"]

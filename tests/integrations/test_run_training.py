@@ -7,6 +7,8 @@ import pytest
 from jobs.loops import LOOPS
 from support import JOBS, cli, execute, kinds, manifests, needs_hidden_frames, report_of, sql
 
+pytestmark = pytest.mark.heavy
+
 TAGS = "SELECT step, input_shapes FROM host_events LEFT JOIN steps s ON step_id = s.id WHERE name = 'aten::neg'"
 
 

@@ -7,6 +7,8 @@ import pytest
 from support import JOBS, cli, execute, manifests
 from support.monitor import log_of, places_of, rows_so_far, wait_for
 
+pytestmark = pytest.mark.heavy
+
 ENDLESS = """
 import sys, time, stepscope
 with stepscope.Profiler(sys.argv[1], None) as profiler:
@@ -110,7 +112,6 @@ def four_ranks(folder, slow_from):
     ]
 
 
-@pytest.mark.heavy
 def test_four_ranks_capture_the_same_steps_when_one_slows_down(tmp_path):
     ((status, steps),), *others = asked = four_ranks(tmp_path, 40)
     assert status == "complete" and len(steps) == 3 and others == asked[:1] * 3
@@ -121,6 +122,5 @@ def test_four_ranks_capture_the_same_steps_when_one_slows_down(tmp_path):
     assert heaviest[2][1].text == "decode_slowly"
 
 
-@pytest.mark.heavy
 def test_four_healthy_ranks_with_checkpoints_capture_nothing(tmp_path):
     assert four_ranks(tmp_path, 1000) == [[]] * 4
