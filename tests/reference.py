@@ -54,7 +54,7 @@ SECTIONS = {
 
 _ARGUMENTS_HERE = ("load", "Run", "diff")
 """The others' arguments have a table on their own page."""
-_RESULTS = ("report", "summary", "diff", "sql")
+_RESULTS = ("report", "summary", "diff", "whatif", "sql")
 
 _COMMANDS_OPENING = """# Commands
 

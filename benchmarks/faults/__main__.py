@@ -1,6 +1,6 @@
-"""Records the planted-fault suite, or judges it: `python -m benchmarks.faults [record|judge] FOLDER`.
+"""Records the planted-fault suite, or judges it: `python -m benchmarks.faults [record|judge|whatif] FOLDER`.
 
-Recording wants an idle machine, and takes up where it was stopped. Judging only reads the folder.
+Recording wants an idle machine, and takes up where it was stopped. The other two only read the folder.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def judge_all(cases, folder):
 
 
 parser = argparse.ArgumentParser("python -m benchmarks.faults", description=__doc__)
-parser.add_argument("stage", choices=("record", "judge"))
+parser.add_argument("stage", choices=("record", "judge", "whatif"))
 parser.add_argument("folder", type=Path)
 parser.add_argument("--seed", type=int, default=0, help="draws other sizes, models and ranks")
 parser.add_argument("--only", default="", help="a pattern that the names of cases must begin with")
@@ -52,5 +52,9 @@ chosen = [case for case in draw(options.seed) if re.match(options.only, case.nam
 root = options.folder.absolute() / f"seed{options.seed}"
 if options.stage == "record":
     record_all(chosen, root, options.seconds)
+elif options.stage == "whatif":
+    from .predicting import predict_all
+
+    predict_all(chosen, root)
 else:
     judge_all(chosen, root)

@@ -58,11 +58,15 @@ def judge(case, folder):
         top=top,
         right=right and fault.phase in (None, top.phase),
         named=fault.function and top is not None and fault.function in top.where,
-        real_ms=_step_ms(case, folder) - _step_ms(case.twin, folder) if timed else None,
+        real_ms=real_saving_ms(case, folder) if timed else None,
         inside_ms=(_step_ms(case, folder, "in_fault") or None) if timed else None,
         extra=[finding.kind for finding in found[1:]],
         false_alarms=[finding.kind for finding in in_twin],
     )
+
+
+def real_saving_ms(case, folder):
+    return _step_ms(case, folder) - _step_ms(case.twin, folder)
 
 
 def _step_ms(case, folder, clock="ends"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # a report should not wait for their imports
     from stepscope.export.exporting import Export
     from stepscope.export.options import StepsOption
     from stepscope.report.rows import Rows
+    from stepscope.report.whatif import WhatIf
 
 
 class Run:
@@ -91,6 +92,37 @@ class Run:
         options = check_flop_options(device, peak_tflops, model_flops)
         job = analyse(self._dataset.with_traces(), grouping, parse_ranks(ranks), self._progress, options)
         return build_summary(job, grouping, sort)
+
+    def whatif(
+        self,
+        *,
+        remove: str | Iterable[str] = (),
+        speed_up: Mapping[str, float | str] | None = None,
+        balance: str | None = None,
+        like_peers: int | str | Iterable[int] = (),
+    ) -> WhatIf:
+        """The step time after all these edits together, with a range.
+
+        Args:
+            remove: Phases, categories, kernel families, operators, functions, modules or marks. ``"data@3"`` is the
+                data phase of rank 3 alone.
+            speed_up: The same, each with how many times as fast it becomes.
+            balance: ``"ranks"`` spreads the work evenly over the ranks that do the same.
+            like_peers: Ranks that become as fast as their peers.
+        """
+        from stepscope.model.building import build_model
+        from stepscope.model.edits import parse_scale, parse_speed_up
+        from stepscope.model.predicting import Edits, predict
+        from stepscope.report.whatif import build_whatif
+
+        if balance not in (None, "ranks"):
+            raise UsageError(f"balance takes ranks, not {balance!r}")
+        scales = [parse_scale(str(what), 0) for what in ([remove] if isinstance(remove, str) else remove)]
+        scales += [parse_speed_up(what, factor) for what, factor in (speed_up or {}).items()]
+        edits = Edits(scales, balance is not None, sorted(parse_ranks(like_peers) or ()) if like_peers != () else ())
+        job = analyse(self._dataset, Grouping(), None, self._progress, check_flop_options(None, None, None))
+        job = with_log(job, self._progress, self._dataset.executor)
+        return build_whatif(predict(build_model(job, self._dataset, self._progress), edits), edits)
 
     def export(
         self,

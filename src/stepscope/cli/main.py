@@ -25,6 +25,7 @@ _COMMANDS: dict[str, dict[str, bool]] = {
     "report": {},
     "summary": {},
     "diff": {},
+    "whatif": {},
     "export": {},
     "analyse": {},
     "query": {"ignore_unknown_options": True},  # SQL may begin with a -- comment
@@ -33,7 +34,7 @@ _COMMANDS: dict[str, dict[str, bool]] = {
     "demo": {},
 }
 """Each is the function of that name in the module of that name."""
-_ANALYSING = ("report", "summary", "diff", "export", "analyse", "query")
+_ANALYSING = ("report", "summary", "diff", "whatif", "export", "analyse", "query")
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 """With Python's usual 700, a tenth of a short command goes to searching the imported modules for garbage."""
 

@@ -81,16 +81,20 @@ class Across:
 
 def join_ranks(ranks: Sequence[list[Calls]], world_size: int | None) -> Across | None:
     """`ranks` holds each rank's captures. None if there is no collective."""
-    matchings = [Matching(window, world_size) for window in _windows([each for each in ranks if each])]
-    if not matchings:
+    if not (matchings := match_windows(ranks, world_size)):
         return None
-    for matching in matchings:
-        matching.match()
     ring = is_ring(matchings, world_size)
     windows = [_waiting(matching, ring) for matching in matchings]
     return Across(
         windows, *find_peers(matchings, ring), pipeline_depth(matchings), tabulate(matchings), _notices(windows)
     )
+
+
+def match_windows(ranks: Sequence[list[Calls]], world_size: int | None) -> list[Matching]:
+    matchings = [Matching(window, world_size) for window in _windows([each for each in ranks if each])]
+    for matching in matchings:
+        matching.match()
+    return matchings
 
 
 def _windows(ranks: list[list[Calls]]) -> list[dict[int, Calls]]:

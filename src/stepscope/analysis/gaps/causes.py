@@ -25,7 +25,7 @@ _DENSE_NS = 500_000
 """A host that launches at least this often is doing little but launch."""
 _LONG_NS = 5_000_000
 """Host code that launches nothing for this long is a cause of its own, whatever went before it."""
-_RECORDING_NS = {"python": 600, "operator": 1_500, "runtime": 1_500, "mark": 4_000, "module": 4_000}
+RECORDING_NS = {"python": 600, "operator": 1_500, "runtime": 1_500, "mark": 4_000, "module": 4_000}
 """About what recording one range adds to its thread."""
 
 
@@ -136,6 +136,6 @@ def _after_launch(calls: Calls, work: Work, first: int) -> tuple[Spans, Spans, S
 
 def _recording_cost(calls: Calls, marks: Ints) -> Ints:
     """Between each mark and the next."""
-    cost = np.array([_RECORDING_NS.get(kind, 0) for kind in HOST_KINDS])[calls.kind[calls.drives]]
+    cost = np.array([RECORDING_NS.get(kind, 0) for kind in HOST_KINDS])[calls.kind[calls.drives]]
     slot = np.searchsorted(marks, calls.start[calls.drives], "right")
     return np.bincount(slot, cost, len(marks) + 1)[1:-1].astype(np.int64)

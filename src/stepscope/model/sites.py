@@ -1,0 +1,116 @@
+"""Gives each range of a trace its site and category, and each moment of the host the range that it was in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.arrays import Arrays, Lookup
+from stepscope.model.ledger import CATEGORIES, Site
+from stepscope.trace.calls import Sort, sort_of
+from stepscope.trace.frames import readable
+from stepscope.trace.intervals import Flags, Ints
+from stepscope.trace.kernels import family_of_operator
+from stepscope.trace.nesting import climb, pick
+from stepscope.trace.sql import Connection, fetch_ints
+
+_BY_PRECEDENCE = {Sort.PROFILER: "profiler", Sort.GC: "gc", Sort.COMPILE: "compile", Sort.ALLOCATOR: "allocator"}
+"""All that runs inside such a range is of its category."""
+
+
+@dataclass(frozen=True)
+class HostTree:
+    """The ranges of the threads that run the loop, as one tree: autograd's hang in the range that called backward."""
+
+    arrays: Arrays
+    threads: list[Ints]
+    """Each one's rows, outer before inner. The training thread is first."""
+    sites: list[Site]
+    site: Ints
+    """By row, with one more for the row -1."""
+    category: Ints
+    """By site."""
+
+    def innermost(self, times: Ints) -> Ints:
+        found = np.full(len(times), -1)
+        for rows in self.threads:
+            found = np.where((own := _innermost(self.arrays, rows, times)) >= 0, own, found)
+        return found
+
+
+def grow_tree(connection: Connection, arrays: Arrays, drives: Flags) -> HostTree:
+    host, anchor = arrays.host, arrays.steps.anchor
+    thread, names = host.numbered(lambda sort: sort.thread)
+    threads = []
+    for number in sorted(np.unique(thread[drives]), key=lambda each: anchor is None or names[each] != anchor.thread):
+        rows = np.flatnonzero(drives & (thread == number))
+        threads.append(rows[np.lexsort((-host.end[rows], host.start[rows]))])
+    parent = host.parent.copy()
+    for rows in threads[1:]:
+        tops = rows[parent[rows] < 0]
+        parent[tops] = _innermost(arrays, threads[0], host.start[tops])
+    named = host.where(lambda sort: _is_site(sort.kind, sort.name))
+    nearest = np.where(named[above := climb(parent, ~named)], above, -1)
+    module, modules = _modules(connection, arrays)
+
+    sites, site = [Site(-1, "loop", "")], np.zeros(len(host) + 1, np.int64)
+    left = np.flatnonzero(named)
+    outer = pick(nearest, parent[left])
+    while len(left):
+        ready = (outer < 0) | (site[outer] > 0)
+        rows = left[ready]
+        keys = (site[outer[ready]] * len(host.sorts) + host.sort[rows]) * len(modules) + module[rows]
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        site[rows] = len(sites) + inverse
+        for row, holder in zip(rows[firsts].tolist(), site[outer[ready][firsts]].tolist(), strict=True):
+            sort = host.sorts[host.sort[row]]
+            sites.append(Site(holder, sort.kind, sort.name, modules[module[row]]))
+        left, outer = left[~ready], outer[~ready]
+    site[:-1] = site[nearest]
+    category = _categories(sites, on_device=len(arrays.device) > 0)
+    shown = [each._replace(name=readable(each.name)) if each.kind == "python" else each for each in sites]
+    return HostTree(arrays, threads, shown, site, category)
+
+
+def _innermost(arrays: Arrays, rows: Ints, times: Ints) -> Ints:
+    host = arrays.host
+    found = pick(rows, host.start[rows].searchsorted(times, "right") - 1)
+    open_ = np.arange(len(times))
+    while len(open_ := open_[(found[open_] >= 0) & (host.end[found[open_]] <= times[open_])]):
+        found[open_] = host.parent[found[open_]]
+    return found
+
+
+def _is_site(kind: str, name: str) -> bool:
+    if kind in ("python", "runtime"):
+        return bool(sort_of(kind, name) & (Sort.OWN_FRAME | sum(_BY_PRECEDENCE)))
+    return kind != "step"
+
+
+def _modules(connection: Connection, arrays: Arrays) -> tuple[Ints, list[str | None]]:
+    """For each row an index into the paths."""
+    known = "FROM host_events WHERE module IS NOT NULL"
+    paths = connection.execute(f"SELECT DISTINCT (hash(module) >> 1)::BIGINT, module {known} ORDER BY 1").fetchall()
+    module = np.zeros(len(arrays.host), np.int64)
+    if paths:
+        found = fetch_ints(connection, f"SELECT id, (hash(module) >> 1)::BIGINT AS path {known}")
+        module[Lookup(arrays.host.id)(found["id"])] = np.searchsorted([key for key, _ in paths], found["path"]) + 1
+    return module, [None, *(path for _, path in paths)]
+
+
+def _categories(sites: list[Site], *, on_device: bool) -> Ints:
+    found = ["python"]
+    for site in sites[1:]:
+        outer, sort = found[site.parent], sort_of(site.kind, site.name)
+        if outer in _BY_PRECEDENCE.values():
+            found.append(outer)
+        elif special := next((name for flag, name in _BY_PRECEDENCE.items() if sort & flag), None):
+            found.append(special)
+        elif site.kind not in ("operator", "collective"):
+            found.append("python")
+        elif on_device:
+            found.append("launching")
+        else:
+            found.append(family_of_operator(site.name) or ("operators" if outer == "python" else outer))
+    return np.array([CATEGORIES.index(name) for name in found])

@@ -1,0 +1,77 @@
+"""The WhatIf value, and its text."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from stepscope.model.edits import Scale
+from stepscope.model.predicting import Edits, Prediction
+from stepscope.report.summary import SCHEMA
+from stepscope.report.text import as_string, number, plain
+
+
+@dataclass(frozen=True, repr=False)
+class WhatIf:
+    """The attributes are the keys of `stepscope whatif --json`."""
+
+    step_ms: float
+    """The mean step: unprofiled, if `source` is the step log."""
+    predicted_ms: float
+    range_ms: list[float]
+    model_error: float
+    """By what share of the step the replay misses it without any edit."""
+    source: str
+    """step log or trace."""
+    edits: list[str]
+    notes: list[str]
+    schema: int = SCHEMA
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": self.schema, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_text(self, *, unit: str = "ms") -> str:
+        return as_string(render_whatif(self, unit))
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+
+def build_whatif(prediction: Prediction, edits: Edits) -> WhatIf:
+    told = [*map(_in_words, edits.scales), *(f"rank {rank} like its peers" for rank in edits.like_peers)]
+    return WhatIf(
+        step_ms=float(prediction.step_ns / 1e6),
+        predicted_ms=float(prediction.predicted_ns / 1e6),
+        range_ms=[float(ns / 1e6) for ns in prediction.range_ns],
+        model_error=float(prediction.model_error),
+        source="step log" if prediction.is_logged else "trace",
+        edits=told + ["the work spread evenly over the ranks"] * edits.balance,
+        notes=prediction.notes,
+    )
+
+
+def render_whatif(whatif: WhatIf, unit: str) -> list[RenderableType]:
+    step, predicted, low, high = (number(ms, unit) for ms in (whatif.step_ms, whatif.predicted_ms, *whatif.range_ms))
+    saving = whatif.step_ms - whatif.predicted_ms
+    verb, share = "saves" if saving > 0 else "costs", abs(saving) / whatif.step_ms
+    change = f"{verb} {number(abs(saving), unit)} {unit}, or {share:.0%}"
+    if share < 0.005:
+        change = "saves next to nothing"
+    lines = [Text.assemble((f"Step time {step} {unit}", "bold"), f"  (mean, from the {whatif.source})")]
+    if whatif.edits:
+        lines.append(plain(f"With {', and '.join(whatif.edits)}:"))
+        lines.append(Text.assemble((f"   {predicted} {unit}", "bold"), f"  ({low} to {high}). That {change}."))
+    notes = [f"Without edits, the replay is within {whatif.model_error:.1%} of the step.", *whatif.notes]
+    return [*lines, Text(), *(plain(note, "dim") for note in notes)]
+
+
+def _in_words(scale: Scale) -> str:
+    where = "" if scale.rank is None else f" on rank {scale.rank}"
+    return f"{scale.what} {f'{1 / scale.factor:g} times as fast' if scale.factor else 'removed'}{where}"

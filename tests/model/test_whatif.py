@@ -1,0 +1,160 @@
+"""Predictions from built recordings, against building the mended job."""
+
+import json
+import random
+
+import pytest
+from support import cli, shared, write
+from support.device import pace_ms, steps_of
+from support.lockstep import DECODE, SAVE, SLEEP, write_cpu_traces, write_gpu_traces, write_logs
+from support.steplog import MODEL
+
+import stepscope
+from stepscope import StepscopeError
+
+FIELD, needs_the_field = shared("field-traces")
+
+
+def random_job(seed, *, products=1, load=1, host=1, syncs=True, copies=1):
+    """Loading, a copy, bursts of large and small kernels with Python between, and here and there a synchronisation."""
+
+    def body(line):
+        draw = random.Random(seed)
+        line.load(1 + round(load * draw.choice((100, 3000, 20_000))))
+        line.copy(1 + round(copies * draw.choice((50, 2000))), "Memcpy HtoD (Pinned -> Device)", blocking=False)
+        for _ in range(draw.randint(2, 6)):
+            large = draw.random() < 0.5
+            for _ in range(draw.randint(5, 60)):
+                if large:
+                    line.run(round(products * draw.randint(100, 900)))
+                else:
+                    line.run(draw.randint(2, 12), draw.randint(15, 60), "aten::add", name="elementwise_kernel")
+            line.think(1 + round(host * draw.choice((10, 500, 8000))), "train.py(9): log", "python_function")
+            if draw.random() < 0.4 and syncs:
+                line.inside("aten::item", line.sync)
+
+    return body
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_on_a_device_a_fix_saves_what_the_mended_job_does(tmp_path, seed):
+    run = stepscope.load(write(tmp_path / "trace.json", steps_of(random_job(seed), 5)))
+    step_ms = pace_ms(random_job(seed))
+    for edits, mended in (
+        ({}, {}),
+        ({"speed_up": {"products": 4}}, {"products": 1 / 4}),
+        ({"speed_up": {"aten::add": 1}, "remove": "data"}, {"load": 0}),
+        ({"remove": ["log", "copy"]}, {"host": 0, "copies": 0}),
+        ({"remove": "sync"}, {"syncs": False}),
+        ({"remove": ["sync", "data"], "speed_up": {"products": 2}}, {"syncs": False, "load": 0, "products": 1 / 2}),
+    ):
+        found, real_ms = run.whatif(**edits), pace_ms(random_job(seed, **mended))
+        assert found.predicted_ms / found.step_ms == pytest.approx(real_ms / step_ms, abs=0.03), edits
+
+
+def test_faster_kernels_save_only_until_the_host_sets_the_pace(tmp_path):
+    run = stepscope.load(write(tmp_path / "t.json", steps_of(lambda line: [line.run(100, 60) for _ in range(100)])))
+    assert [run.whatif(speed_up={"products": times}).predicted_ms for times in (0.5, 1.25, 10)] == pytest.approx(
+        [20.1, 8.1, 6.0], rel=0.03
+    )
+
+
+def two_faults(rank, step):
+    return {DECODE: 30} if rank == 0 else {SLEEP: 30}
+
+
+@pytest.fixture(scope="module")
+def hidden(tmp_path_factory):
+    """Two ranks each lose 30 ms of a 50 ms step, in different phases."""
+    folder = write_logs(tmp_path_factory.mktemp("run"), 2, 60, two_faults)
+    return stepscope.load(write_cpu_traces(folder, 2, 10, two_faults))
+
+
+@pytest.mark.parametrize(
+    ("remove", "saving_ms"),
+    [(["decode"], 0), (["augment"], 0), (["decode", "augment"], 30), (["data@0", "augment@1"], 30), (["forward"], 8)],
+)
+def test_a_fault_that_another_hides_saves_only_with_it(hidden, remove, saving_ms):
+    found = hidden.whatif(remove=remove)
+    assert found.source == "step log" and found.model_error < 0.03
+    assert found.step_ms - found.predicted_ms == pytest.approx(saving_ms, abs=1.5)
+
+
+def test_work_that_is_moved_is_not_work_that_is_removed(tmp_path):
+    run = stepscope.load(write_cpu_traces(tmp_path, 4, 10, lambda rank, step: {MODEL: 20 * (rank == 3)}))
+    predicted = [run.whatif(**edit).predicted_ms for edit in ({}, {"balance": "ranks"}, {"like_peers": 3})]
+    assert predicted == pytest.approx([40.3, 25.3, 20.3], rel=0.01)
+    assert run.whatif(like_peers=0).predicted_ms == pytest.approx(40.3, rel=0.01)
+
+
+def test_a_slow_rank_that_changes_from_step_to_step_is_evened_out_in_each(tmp_path):
+    run = stepscope.load(write_cpu_traces(tmp_path, 2, 10, lambda rank, step: {MODEL: 20 * (rank == step % 2)}))
+    assert run.whatif(balance="ranks").predicted_ms == pytest.approx(30.3, rel=0.01)
+
+
+def gpu_ranks(folder, kept=(0, 1)):
+    write_gpu_traces(folder, 2, 10, lambda line, rank: [line.run(1000 + 500 * rank) for _ in range(20)], 5000)
+    return stepscope.load(*(folder / f"trace10-{rank}.json" for rank in kept))
+
+
+def test_a_collective_ends_at_its_latest_arrival_plus_its_transfer(tmp_path):
+    run = gpu_ranks(tmp_path)
+    edits = ({"remove": "communication"}, {"speed_up": {"products@1": 3}}, {"speed_up": {"products@0": 3}})
+    assert [run.whatif(**edit).predicted_ms for edit in edits] == pytest.approx([30, 25, 35], rel=0.01)
+
+
+def test_a_rank_without_a_trace_may_leave_no_saving(tmp_path):
+    found = gpu_ranks(tmp_path, [0]).whatif(speed_up={"products": 2})
+    assert found.range_ms[1] == found.step_ms and "1 of 2 ranks have no trace" in found.notes[0]
+
+
+@pytest.mark.parametrize("traced", [True, False])
+def test_the_log_supplies_work_that_the_traced_steps_missed(tmp_path, traced):
+    def more(rank, step):
+        return {SAVE: 200 * (step % 20 == 19)}
+
+    write_logs(tmp_path, 1, 201, more)
+    found = stepscope.load(write_cpu_traces(tmp_path, 1, 10, more) if traced else tmp_path).whatif(remove="log_images")
+    assert (found.step_ms, found.predicted_ms) == pytest.approx((30.4, 20.3), rel=0.02)
+    assert found.range_ms[0] < 20.3 < found.range_ms[1]
+
+
+@needs_the_field
+def test_where_the_loaders_workers_set_the_pace_faster_kernels_save_nothing():
+    run = stepscope.load(FIELD / "t4-amp-pair" / "fp32.json.gz")
+    found = run.whatif(speed_up={"products": 4, "forward": 2})
+    assert found.predicted_ms == pytest.approx(found.step_ms, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        ({"remove": "decod"}, "nothing in the step is named 'decod'; the closest names are decode"),
+        ({"remove": "attention"}, "the recording shows no time as attention; it has most in "),
+        ({"remove": "data@7"}, "no complete step of rank 7"),
+        ({"remove": "waiting"}, "follows from the rest"),
+        ({"speed_up": {"data": 0}}, "a factor above 0"),
+        ({"speed_up": {"data": "twice"}}, "a factor above 0"),
+        ({"balance": "experts"}, "balance takes ranks"),
+        ({"like_peers": 5}, "rank 5 must have a trace"),
+    ],
+)
+def test_an_edit_that_cannot_be_made_says_why(hidden, edits, message):
+    with pytest.raises(StepscopeError, match=message):
+        hidden.whatif(**edits)
+
+
+def test_logs_of_several_ranks_are_refused_without_traces(tmp_path):
+    with pytest.raises(StepscopeError, match="cannot tell work from waiting"):
+        stepscope.load(write_logs(tmp_path, 2, 30, two_faults)).whatif(remove="data")
+
+
+def test_the_command_gives_text_or_json(tmp_path):
+    gpu_ranks(tmp_path)
+    words = ["whatif", tmp_path, "--remove", "communication", "--speed-up", "products=2x"]
+    found = json.loads(cli(*words, "--json").stdout)
+    assert found["schema"] == 1 and found["range_ms"][0] <= found["predicted_ms"] <= found["range_ms"][1]
+    assert found["predicted_ms"] == pytest.approx(15, rel=0.01) and found["model_error"] < 0.01
+    assert "With communication removed, and products 2 times as fast:\n   15.0 ms" in cli(*words).stdout
+    refused = cli("whatif", tmp_path, "--speed-up", "products")
+    assert refused.returncode == 2 and refused.stderr.count("\n") == 1
