@@ -17,6 +17,7 @@ COMMANDS = {
     "report": "reports.md",
     "summary": "reports.md#operator-and-kernel-tables",
     "diff": "diff.md",
+    "whatif": "whatif.md",
     "export": "export.md",
     "query": "sql.md",
     "analyse": "inputs.md#a-whole-tree",
@@ -143,9 +144,10 @@ def python_page():
 
 def _results():
     from stepscope.report.rows import Rows
+    from stepscope.report.whatif import WhatIf
 
     makers = [stepscope.Run.report, stepscope.Run.summary, stepscope.diff]
-    kinds = [*(eval(maker.__annotations__["return"], maker.__globals__) for maker in makers), Rows]
+    kinds = [*(eval(maker.__annotations__["return"], maker.__globals__) for maker in makers), WhatIf, Rows]
     kinds = [(typing.get_args(kind) or [kind])[0] for kind in kinds]  # the members of a union have the same methods
     rows = (
         f"| `{maker}` | {_summary(kind)} | {', '.join(f'`{_call(*each)}`' for each in _methods(kind))} |\n"
