@@ -113,6 +113,7 @@ def test_a_watchdogs_waits_are_not_the_loops(tmp_path):
     assert idle["syncs"] == [] and "after_sync" not in idle["causes_ms"]
 
 
+@pytest.mark.heavy
 def test_causes_and_paths_add_up_on_any_timeline(tmp_path):
     for rank in range(12):
         chance = random.Random(rank)

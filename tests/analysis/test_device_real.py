@@ -14,7 +14,8 @@ from stepscope.analysis.gaps.path import critical_path
 from stepscope.analysis.gaps.syncs import find_syncs
 from stepscope.trace.sql import connect
 
-TRACES, pytestmark = shared("traces")
+TRACES, needs_them = shared("traces")
+pytestmark = [pytest.mark.heavy, needs_them]
 PATHS = TRACES / "a100-critical-path"
 
 

@@ -42,6 +42,7 @@ def flops_of(tmp_path, events):
     ],
     ids=["plain", "frozen", "8-bit copies", "norm", "gathers", "scatters", "gated MLP", "grouped"],
 )
+@pytest.mark.heavy
 def test_a_fused_layer_counts_the_products_that_it_launches(tmp_path, name, inputs, gradient, ahead, back, products):
     events = function(name, 100, inputs, ahead) + function(f"{name}Backward", 300, [gradient], back)
     flops = flops_of(tmp_path, events)

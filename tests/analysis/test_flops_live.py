@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepscope
 
+pytestmark = pytest.mark.heavy
+
 STEPS = 2
 
 

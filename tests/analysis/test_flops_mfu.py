@@ -114,6 +114,7 @@ def test_devices_ranks_and_work_that_is_not_the_steps(tmp_path):
     assert (report.flops.lost["earlier_work"], report.flops.lost["idle"]) == pytest.approx((0.0045, 0.7705))
 
 
+@pytest.mark.heavy
 def test_a_registered_formula_and_the_options_of_the_commands(tmp_path):
     events = [
         step(1, 0, 1000),
@@ -168,6 +169,7 @@ def test_plain_fp32_is_found(tmp_path):
         ("NVIDIA Z9000", 2, "bfloat16"),
     ],
 )
+@pytest.mark.heavy
 def test_fp32_is_found_by_name_alone_and_is_no_faster_than_the_peaks_allow(tmp_path, device, speedup, fix):
     events = [launch(1, 10, name="cudaGraphLaunch"), kernel(SGEMM, 100, 56_000, 1)]
     events += [kernel(SGEMM.replace("nn", "tn"), 56_100 + 9 * index, 9, 1) for index in range(100)]  # too short to gain
@@ -196,6 +198,7 @@ def test_a_badly_aligned_shape_is_found(tmp_path):
     ],
     ids=["tf32", "too fast for fp32", "aligned", "fast anyway", "narrow", "no matrix units", "small", "TF32 is on"],
 )
+@pytest.mark.heavy
 def test_what_is_healthy_small_or_unsure_is_no_finding(tmp_path, events, device, length):
     assert inefficiencies(tmp_path, events, device, length)[0] == []
 

@@ -10,7 +10,8 @@ from support import kinds, report_of, shared
 
 import stepscope
 
-TRACES, pytestmark = shared("traces")
+TRACES, needs_them = shared("traces")
+pytestmark = [pytest.mark.heavy, needs_them]
 ODD, _ = shared("odd-traces")
 
 

@@ -58,6 +58,7 @@ def test_an_export_from_before_a_library_was_known_has_its_communication(tmp_pat
     assert (time["comm_ms"], time["exposed_comm_ms"]) == (0.4, 0.3)
 
 
+@pytest.mark.heavy
 def test_diff_compares_kernels_where_operators_vanish_into_a_graph(tmp_path):
     def record(name, graph, duration):
         events = []
@@ -87,6 +88,7 @@ def test_diff_compares_kernels_where_operators_vanish_into_a_graph(tmp_path):
     ],
     ids=["alone", "the host waits for it", "in every step"],
 )
+@pytest.mark.heavy
 def test_a_kernel_far_longer_than_the_steps_is_flagged(tmp_path, more, flagged):
     events = [step(number, 1000 * number, 1000) for number in range(3)]
     events += [kernel(SGEMM, 1000 * number + 100, 800) for number in range(3)]
@@ -101,6 +103,7 @@ def test_a_kernel_far_longer_than_the_steps_is_flagged(tmp_path, more, flagged):
         ("", 38, 25 * 2**30, None),
     ],
 )
+@pytest.mark.heavy
 def test_a_device_without_a_name_is_known_by_its_properties(tmp_path, name, sms, memory, peak):
     device = {"id": 0, "name": name, "computeMajor": 9, "computeMinor": 4, "numSms": sms, "totalGlobalMem": memory}
     events = [step(1, 0, 1000), *launched(mm(10, 64, 64, 64), "Cijk_Alik_Bljk_BBS", 100, 100, device=2)]

@@ -55,6 +55,7 @@ def steady(*ms):
 
 
 @pytest.mark.parametrize("ahead", [{}, {0: 51_050}, {2: -7 * 10**9, 1: 333}])
+@pytest.mark.heavy
 def test_the_straggler_is_found_whatever_the_clocks(tmp_path, ahead):
     report = report_of(job(tmp_path, steady(30, 32, 50, 30), ahead=ahead))
     assert across(report) == [("straggler", [2], 18.0)]
@@ -74,12 +75,14 @@ def test_the_table_has_waiting_transfer_and_bandwidth(tmp_path):
     assert "bus GB/s" in run.summary().to_text() and "Rank 2 is the latest" in run.report().to_text()
 
 
+@pytest.mark.heavy
 def test_a_second_slow_rank_is_named_beside_the_straggler(tmp_path):
     report = report_of(job(tmp_path, steady(30, 40, 60, 30)))
     assert across(report) == [("straggler", [2], 20.0)]
     assert "Rank 1 is slow too, by 10.0 ms" in report["findings"][0]["evidence"]
 
 
+@pytest.mark.heavy
 def test_a_rank_that_is_late_from_waiting_is_not_blamed(tmp_path):
     report = report_of(job(tmp_path, steady(30, 30, 30, 50), groups=[[0, 1], [2, 3], [0, 2], [1, 3]]))
     assert across(report) == [("straggler", [3], 20.0)]
@@ -94,6 +97,7 @@ def test_lateness_that_moves_is_imbalance(tmp_path):
     ("transfer", "size", "found"),
     [(1, 2, []), (15, 2, [("exposed_comm", [0, 1], 15.0)]), (8, 8, []), (40, 8, [("exposed_comm", [], 40.0)])],
 )
+@pytest.mark.heavy
 def test_without_all_ranks_only_much_exposed_time_is_a_finding_and_blames_no_rank(tmp_path, transfer, size, found):
     assert across(report_of(job(tmp_path, steady(30, 30), transfer=transfer * MS, named=False, size=size))) == found
 
@@ -171,6 +175,7 @@ def pipeline(folder, stages, batches):
     return length / MS
 
 
+@pytest.mark.heavy
 def test_a_slow_stage_costs_what_an_even_split_returns(tmp_path):
     saving = pipeline(tmp_path / "slow", (10, 10, 25), 8) - pipeline(tmp_path / "even", (15, 15, 15), 8)
     assert across(report_of(tmp_path / "slow")) == [("imbalance", [2], pytest.approx(saving, rel=0.05))]
@@ -254,12 +259,14 @@ def on_cpus(folder, traced, logged, call):
 
 
 @pytest.mark.parametrize(("second", "named"), [(30, False), (45, True)])
+@pytest.mark.heavy
 def test_on_cpus_the_step_log_must_agree_to_a_second_slow_rank(tmp_path, second, named):
     (finding,) = on_cpus(tmp_path, (30, 45, 90), (30, second, 90), lambda rank: "all_reduce")["findings"]
     assert finding["ranks"] == [2] and ("Rank 1 is slow too" in finding["evidence"]) == named
 
 
 @pytest.mark.parametrize(("first", "cost"), [(20, 30), (60, 0), (78, None)])
+@pytest.mark.heavy
 def test_on_cpus_the_step_log_bounds_a_stages_lead(tmp_path, first, cost):
     report = on_cpus(tmp_path, (20, 100), (first, 80), lambda rank: ("send", "recv")[rank])
     assert across(report) == ([("imbalance", [1], pytest.approx(cost, rel=0.05))] if cost else [])

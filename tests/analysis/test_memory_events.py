@@ -55,6 +55,7 @@ def test_a_leak_is_stated_in_bytes_and_costs_no_time(tmp_path):
     ],
     ids=["a full queue", "a batch that grows", "warm-up", "a short queue"],
 )
+@pytest.mark.heavy
 def test_what_only_looks_like_a_leak(tmp_path, changes):
     assert report_of(write(tmp_path / "t.json", stepping(changes)))["findings"] == []
 
@@ -95,6 +96,7 @@ def test_a_reserve_that_keeps_growing_beside_free_memory_is_fragmented(tmp_path)
 
 
 @pytest.mark.parametrize(("allocated", "cause"), [(500, "fragmentation"), (995, "size"), (950, None)])
+@pytest.mark.heavy
 def test_a_refusal_in_a_trace(tmp_path, allocated, cause):
     refused = memory_event(5, None, 100 * MIB, allocated * MIB, 1000 * MIB, name="[OutOfMemory]")
     report, memory = memory_of(write(tmp_path / "t.json", [op("aten::mm", 0, 10), refused]))
@@ -149,6 +151,7 @@ def test_overlaps_are_those_of_a_plain_search(places):
         ("ascend-2rank/db/level1/rank0_ascend_pt", 1_245_688_832, 1_522_532_352),
     ],
 )
+@pytest.mark.heavy
 def test_recorded_traces_have_their_allocators_peak_and_no_finding(path, peak, reserved):
     report, memory = memory_of(TRACES / path)
     assert (memory["peak_bytes"], memory["reserved_bytes"], sum(sizes(memory).values())) == (peak, reserved, peak)

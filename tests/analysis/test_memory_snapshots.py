@@ -16,6 +16,7 @@ TRACES, needs_traces = shared("traces")
 
 
 @needs_traces
+@pytest.mark.heavy
 def test_the_published_snapshots_have_their_stated_figures():
     folder = TRACES / "cuda-mem-snapshots"
     (rank,) = report_of(folder)["ranks"]
@@ -112,6 +113,7 @@ def test_a_folder_of_ranks_and_its_exports(tmp_path):
         assert run.export(tmp_path / format, format=format).events > 0
 
 
+@pytest.mark.heavy
 def test_exports_of_two_snapshots_without_history_are_no_copies(tmp_path):
     runs = [stepscope.load(dump(tmp_path / str(holes), holed(holes).data()["segments"])) for holes in (1, 2)]
     exports = [run.export(tmp_path / name).path for run, name in zip(runs, ("a.db", "b.json"), strict=True)]
@@ -127,6 +129,7 @@ def test_odd_entries_are_left_out_and_counted(tmp_path):
     assert memory["allocated_bytes"] == 28 * MIB and report["findings"] == []
 
 
+@pytest.mark.heavy
 def test_a_pickle_cannot_run_code(tmp_path):
     class Call:
         def __reduce__(self):
@@ -155,12 +158,14 @@ OPENING = b"\x80\x04}\x8c\x08segments"
     ],
     ids=["cut", "other data", "extension", "persistent", "memo", "size", "depth", "deep key", "endless hash"],
 )
+@pytest.mark.heavy
 def test_a_harmful_pickle_is_refused(tmp_path, rest, cause):
     (tmp_path / "s").write_bytes(OPENING + rest)
     with pytest.raises(stepscope.StepscopeError, match=cause):
         stepscope.load(tmp_path / "s")
 
 
+@pytest.mark.heavy
 def test_the_limits_on_size_and_on_repetition(tmp_path, monkeypatch):
     segment = {"address": 0, "total_size": 1, "blocks": [{"size": 1}] * 5000}
     with pytest.raises(stepscope.StepscopeError, match="repeats its entries"):

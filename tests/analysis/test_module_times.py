@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import stepscope
 from stepscope import Profiler
 
+pytestmark = pytest.mark.heavy
+
 TRACES, needs_traces = shared("traces")
 ROWS, WIDTH = 512, 128
 

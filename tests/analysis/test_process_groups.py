@@ -35,6 +35,7 @@ def test_a_shortened_list_is_whole_again_if_its_stride_is_even():
 
 
 @pytest.mark.parametrize("ranks", [range(64), [0, 1, *range(8, 70)]], ids=["even", "uneven"])
+@pytest.mark.heavy
 def test_a_large_group_has_its_size_and_bus_bandwidth(tmp_path, ranks):
     events = [step(1, 0, 2000), *collective("allreduce", 10, 100, 1000, ranks, "5")]
     (row,) = stepscope.load(write(tmp_path / "t.json", events, 0, 128)).summary().collectives
@@ -59,6 +60,7 @@ def test_a_send_is_matched_by_the_peer_in_its_arguments(tmp_path):
 
 
 @pytest.mark.parametrize("marked", [True, False])
+@pytest.mark.heavy
 def test_ranks_under_one_pid_are_told_apart_or_refused(tmp_path, marked):
     def events(rank):
         own = [step(1, rank, 100)] * marked

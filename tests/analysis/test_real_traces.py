@@ -8,7 +8,8 @@ from support import kinds, operators_of, report_of, shared
 
 import stepscope
 
-TRACES, pytestmark = shared("traces")
+TRACES, needs_them = shared("traces")
+pytestmark = [pytest.mark.heavy, needs_them]
 PAIR = TRACES / "v100-resnet50-dataloader-pair"
 cached_report = functools.cache(report_of)
 

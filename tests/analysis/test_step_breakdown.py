@@ -137,6 +137,7 @@ def test_a_compiled_region_around_the_whole_step_is_not_all_forward(trace):
     assert in_us(phases) == {"forward": 10, "backward": 20, "optimizer": 50, "other": 20}
 
 
+@pytest.mark.heavy
 def test_what_the_trace_shows_no_sign_of_is_not_zero(trace):
     (only,) = report_of(trace(step(1, 0, 100), launch(1, 5)))["ranks"][0]["steps"]
     assert (only["phases_ms"], only["breakdown_ms"]) == ({"other": 0.1}, {"other": 0.1})
@@ -243,6 +244,7 @@ class TestTables:
 
     @pytest.mark.parametrize("side", ["host", "device"])
     @pytest.mark.parametrize("measure", ["total", "self", "mean", "min", "max", "share"])
+    @pytest.mark.heavy
     def test_sorting_by_each_column(self, run, side, measure):
         rows = run.summary(sort=f"{side}_{measure}").operators
         values = [row[f"{side}_{measure}" + ("" if measure == "share" else "_ms")] for row in rows]
@@ -269,6 +271,7 @@ class TestTables:
         assert [(c["name"], c["calls"]) for c in rows["mm"]] == [("cudaLaunchKernel", 2)]
 
     @pytest.mark.parametrize(("unit", "text"), [("s", "0.0000660"), ("ms", "0.0660"), ("us", "66.0"), ("ns", "66,000")])
+    @pytest.mark.heavy
     def test_units(self, run, unit, text):
         assert text in run.summary().to_text(unit=unit).split()
 

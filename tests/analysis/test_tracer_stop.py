@@ -24,6 +24,7 @@ def busy(line):
 
 
 @pytest.mark.parametrize(("share", "whole"), [(0.1, []), (0.6, [1, 2]), (0.9, [1, 2, 3])])
+@pytest.mark.heavy
 def test_only_the_steps_before_the_stop_count(tmp_path, share, whole):
     report = report_of(write(tmp_path / "t.json", stopped(steps_of(busy), share)))
     (rank,) = report["ranks"]

@@ -9,6 +9,8 @@ from support import captures, execute, loop, manifests, operators_of
 import stepscope
 from stepscope import Profiler
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def compile_():
@@ -109,7 +111,6 @@ def test_a_stored_mark_leaves_a_function_compiled(tmp_path, compile_, breaks):
     assert len(compile_.graphs) == 1 + breaks and results == [torch.ones(1).sin().cos()] * 4
 
 
-@pytest.mark.heavy
 def test_so_does_one_that_was_made_before_torch_was_imported():
     job = "import stepscope; timed = stepscope.mark('a'); import torch\ndef f(x):\n with timed: return x + 1\n"
     job += "print(torch.compile(f, fullgraph=True, backend='eager')(torch.ones(())).item())"

@@ -39,6 +39,7 @@ def check(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("kind", TEXTS)
+@pytest.mark.heavy
 def test_each_kind_of_file(tmp_path, kind, encoding):
     (tmp_path / f"c.{kind}").write_text(TEXTS[kind], encoding=encoding, newline="\r\n")
     loop(Profiler.from_config(tmp_path / f"c.{kind}", output_dir=tmp_path), 9)
@@ -104,6 +105,7 @@ for _ in range(9):
 """
 
 
+@pytest.mark.heavy
 def test_run_takes_a_file_and_flags_override_it(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     (tmp_path / "hooks.py").write_text("def ready(artifact): print(artifact.steps)")
@@ -121,6 +123,7 @@ def test_run_takes_a_file_and_flags_override_it(tmp_path):
     assert (manifest["options"]["memory_budget"], manifest["options"]["trigger"]) == (2 * 10**9, False)
 
 
+@pytest.mark.heavy
 def test_run_says_why_a_backend_recorded_nothing(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     result = cli("run", "-o", "run", "--steps", "2:3", "--backend", "nsight", "job.py", cwd=tmp_path)
@@ -138,6 +141,7 @@ def test_run_says_why_a_backend_recorded_nothing(tmp_path):
         (["--nsys"], "put its nsys on PATH"),
     ],
 )
+@pytest.mark.heavy
 def test_run_refuses_bad_options_before_the_job_starts(tmp_path, flags, message):
     (tmp_path / "job.py").write_text("print('ran')")
     result = cli("run", *flags, "job.py", cwd=tmp_path, env={"PATH": ""})

@@ -37,6 +37,7 @@ def test_the_next_try_is_the_same_whichever_step_was_long_and_avoids_other_windo
         assert captures(tmp_path / str(step))[1:] == [("complete", [11]), ("complete", [13, 14, 15])]
 
 
+@pytest.mark.heavy
 def test_tries_come_to_an_end(tmp_path):
     loop(Profiler(tmp_path, "5:6", backend=Diary()), 40, actions=dict.fromkeys(range(40), work_until_it_closes))
     assert [each["first_step"] for each in manifests(tmp_path)[0]["captures"]] == [5, 8, 12, 17]

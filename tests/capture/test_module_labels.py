@@ -12,6 +12,8 @@ from torch import nn
 
 from stepscope import Profiler, StepscopeError, TorchBackend
 
+pytestmark = pytest.mark.heavy
+
 ORIGINAL = vars(nn.Module)["__call__"]
 
 

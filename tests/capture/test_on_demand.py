@@ -21,6 +21,7 @@ def test_start_now_and_stop_later(tmp_path):
     assert [step["step"] for step in steps if step["complete"]] == [3, 4]
 
 
+@pytest.mark.heavy
 def test_each_marked_call_is_captured_alone_under_its_own_name(tmp_path):
     artifacts = []
     with Profiler(tmp_path, None, on_trace_ready=artifacts.append) as profiler:
@@ -132,6 +133,7 @@ def test_a_backend_that_is_asked_at_every_step_and_cannot_work_does_not_fill_the
     assert [capture["repeats"] for capture in manifests(tmp_path)[0]["captures"]] == [0] * 9 + [40]
 
 
+@pytest.mark.heavy
 def test_a_generator_is_captured_whole_and_marked_item_by_item(tmp_path):
     with Profiler(tmp_path, None) as profiler:
 

@@ -26,6 +26,7 @@ def steps_of(*paths, **options):
     return [step["step"] for rank in report_of(*paths, **options)["ranks"] for step in rank["steps"]]
 
 
+@pytest.mark.heavy
 def test_named_files_are_never_replaced_and_stay_with_their_attempt(tmp_path, monkeypatch):
     for schedule in ("0:1", "2:3"):
         train(Profiler(tmp_path, schedule, file_name=lambda artifact, usual: f"a/r{artifact.rank}.json"), 4)

@@ -118,6 +118,7 @@ def test_schedules_are_refused_exactly_when_two_windows_share_a_step(chosen):
 
 @settings(max_examples=120)
 @given(st.lists(windows(), min_size=1, max_size=3), st.integers(0, 8), st.integers(0, 30), st.booleans())
+@pytest.mark.heavy
 def test_exactly_the_steps_asked_for_are_recorded(tmp_path_factory, chosen, first, count, one_backend):
     assume(not collide(chosen))
     folder, common = tmp_path_factory.mktemp("run"), Diary()
@@ -144,6 +145,7 @@ State = enum.Enum("State", "CLOSED READY RECORD RECORD_AND_RETURN")
 
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(State), max_size=12))
+@pytest.mark.heavy
 def test_any_function_of_the_step_is_followed(tmp_path_factory, states):
     folder, wanted = tmp_path_factory.mktemp("run"), []
     for step, (before, state) in enumerate(itertools.pairwise([State.CLOSED, *states])):

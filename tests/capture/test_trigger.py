@@ -16,6 +16,8 @@ from stepscope.capture import trigger
 from stepscope.runfolder import requests
 from stepscope.runfolder.requests import Answer, Exchange, Request
 
+pytestmark = pytest.mark.heavy
+
 
 def step_until(profiler, done):
     deadline = time.monotonic() + 120
@@ -220,7 +222,6 @@ def test_without_a_job_the_command_says_so_and_leaves_no_request(tmp_path, job):
     assert not (tmp_path / "trigger").exists()
 
 
-@pytest.mark.heavy
 def test_four_gloo_ranks_record_the_same_steps_though_one_is_far_ahead(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

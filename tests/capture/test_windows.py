@@ -191,6 +191,7 @@ def test_a_window_closes_early_past_the_memory_budget(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.heavy
 def test_memory_that_a_step_takes_and_returns_is_not_held_against_the_budget(tmp_path, monkeypatch, warmup):
     monkeypatch.setattr(budget.Budget, "_our_peak", 0)  # another test's window may have set the high-water mark
 

@@ -11,6 +11,8 @@ from support.ascend_files import write_capture
 import stepscope
 from stepscope.runfolder.writing import PARTIAL_SUFFIX
 
+pytestmark = pytest.mark.heavy
+
 WITH_TORCH_NPU = {"PYTHONPATH": os.pathsep.join(map(str, (DOUBLES, ROOT / "tests", ROOT / "src")))}
 
 

@@ -86,6 +86,7 @@ def test_the_command_takes_a_comment_shows_a_plan_and_says_what_the_input_lacks(
     assert result.stdout.count("\n") > 3 and "No trace of rank 2" in result.stderr
 
 
+@pytest.mark.heavy
 def test_the_command_prints_strict_json_or_a_table_that_admits_what_it_hides(tmp_path):
     path = write(tmp_path / "t.json", [op("[red]\x1b[2J", number, 1) for number in range(3)])
     path.write_bytes(path.read_bytes()[:-2])

@@ -17,12 +17,14 @@ def trace(tmp_path):
     return write(tmp_path / "it's [a] трейс.json", events + [op(f"op{n}", 50_000 + n, 1) for n in range(30)])
 
 
+@pytest.mark.heavy
 def test_the_first_screen_of_a_report_is_the_answer(trace):
     lines = cli("report", trace).stdout.splitlines()
     assert lines[0].startswith("Step time 100.0 ms")
     assert lines[2].startswith("1. The step waits for data: a fix would return up to 40.0 ms a step (40%)")
 
 
+@pytest.mark.heavy
 def test_json_has_the_promised_keys_and_every_row(trace):
     report = json.loads(cli("report", trace, "--json").stdout)
     summary = json.loads(cli("summary", trace, "--json", "--limit", "3").stdout)
@@ -36,6 +38,7 @@ def test_json_has_the_promised_keys_and_every_row(trace):
 
 
 @pytest.mark.parametrize("command", ["report", "summary"])
+@pytest.mark.heavy
 def test_names_stay_text_in_any_terminal(trace, command):
     assert r"[red]\x1b[2J\u202e步" in cli(command, trace).stdout
     narrow = cli(command, trace, env={"PYTHONIOENCODING": "ascii"})
@@ -61,6 +64,7 @@ def test_names_stay_text_in_any_terminal(trace, command):
         (["run", "-o", "notes.txt/run", "true"], "choose another with -o"),
     ],
 )
+@pytest.mark.heavy
 def test_bad_input_gets_one_line_and_status_2(tmp_path, words, message):
     write(tmp_path / "t.json", [step(1, 0, 1)])
     (tmp_path / "notes.txt").write_text("hello")
@@ -72,6 +76,7 @@ def test_bad_input_gets_one_line_and_status_2(tmp_path, words, message):
     assert message in result.stderr
 
 
+@pytest.mark.heavy
 def test_long_work_shows_a_bar_on_a_terminal_and_json_stays_clean(trace):
     program = "import stepscope.cli.console as c, stepscope.cli.main as m; c._PATIENCE_S = -1; m.main()"
     ours, theirs = pty.openpty()
@@ -94,6 +99,7 @@ def imported_by(statement):
     return {name.partition(".")[0] for name in names} - set(sys.stdlib_module_names)
 
 
+@pytest.mark.heavy
 def test_each_half_imports_only_what_it_needs(trace):
     assert imported_by("import stepscope, stepscope.integrations.torch_hooks") == {"stepscope"}
     assert not {"duckdb", "numpy", "torch"} & imported_by("import stepscope.cli.main")
@@ -110,6 +116,7 @@ threading.Thread(target=train).start()"""
 
 
 @pytest.mark.parametrize("command", ["report", "summary"])
+@pytest.mark.heavy
 def test_paths_alone_give_what_the_parser_would(trace, command):
     for path in (trace, trace.with_name("missing")):
         alone, parsed = cli(command, path), cli(command, "--", path)

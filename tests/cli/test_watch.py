@@ -21,6 +21,8 @@ from stepscope.runfolder.manifest import pid_space
 from stepscope.runfolder.stalls import Stall, record_name
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 
 def running(folder, rank, ranks, steps=40, **manifest):
     return advance(Writer(folder, rank, ranks, status="running", **manifest), steps)

@@ -7,6 +7,8 @@ from support.compat import events, names, reported, steps_in, work
 
 from stepscope.compat.foundationvision import torch_profiler
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def switched_off_afterwards():

@@ -12,6 +12,8 @@ from support.compat import names, reported, steps_in, work
 from stepscope.compat import _shared
 from stepscope.compat.mindspeed import Profiler
 
+pytestmark = pytest.mark.heavy
+
 OFFLINE = [sys.executable, "-m", "stepscope.compat.mindspeed"]
 
 

@@ -26,6 +26,8 @@ from stepscope.compat.paddle import (
     make_scheduler,
 )
 
+pytestmark = pytest.mark.heavy
+
 CLOSED, READY, RECORD, LAST = ProfilerState
 
 
@@ -230,7 +232,6 @@ def test_a_summary_that_fails_is_logged(tmp_path, caplog):
     assert "cannot print the summary" in caplog.text
 
 
-@pytest.mark.heavy
 def test_real_paddle(tmp_path):
     done = execute(sys.executable, JOBS / "compat_paddle.py", tmp_path)
     assert done.returncode == 0, done.stderr

@@ -26,6 +26,8 @@ from stepscope.compat.verl import (
     marked_timer,
 )
 
+pytestmark = pytest.mark.heavy
+
 
 def windowed(folder, **more):
     return {"use_profile": True, "profile_ranks": None, "step_start": 2, "step_end": 4, "save_path": str(folder)} | more
@@ -272,7 +274,6 @@ def test_a_number_in_place_of_a_list_is_refused():
             make()
 
 
-@pytest.mark.heavy
 def test_verls_own_yaml_and_helpers_work_through_the_import():
     script = """
 import os, verl
@@ -346,7 +347,6 @@ def test_verls_yaml_form_holds_every_tools_options(tmp_path):
         Worker(tmp_path, contents=["stacks"])
 
 
-@pytest.mark.heavy
 def test_it_stands_in_under_verls_own_decorator_and_configuration(tmp_path):
     done = execute(sys.executable, JOBS / "verl_decorator.py", tmp_path)
     assert done.returncode == 0, done.stderr

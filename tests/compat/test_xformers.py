@@ -14,6 +14,8 @@ from support.compat import names, reported, steps_in, work
 from stepscope.compat import _child
 from stepscope.compat.xformers import MemSnapshotsProfiler, PyTorchProfiler, profile, step
 
+pytestmark = pytest.mark.heavy
+
 
 def train(profiler, count, action=work):
     with profiler:

@@ -6,6 +6,8 @@ from support import kinds, report_of
 from support.lockstep import DECODE, FETCH, SAVE, SLEEP, by_kind, notes_of, write_cpu_traces, write_logs
 from support.steplog import AUGMENT, LOAD, MODEL
 
+pytestmark = pytest.mark.heavy
+
 
 def test_an_older_straggler_does_not_hold_a_later_slowdown(tmp_path):
     def more(rank, number):

@@ -158,6 +158,7 @@ def test_a_fault_in_one_step_is_no_finding(tmp_path):
     assert simulate(tmp_path, lambda line: (line.copy(next(copies)), line.run(10_000), line.sync()))["findings"] == []
 
 
+@pytest.mark.heavy
 def test_idle_time_on_a_rank_that_others_keep_waiting_returns_nothing(tmp_path):
     def rank(work):
         def body(line):
@@ -173,6 +174,7 @@ def test_idle_time_on_a_rank_that_others_keep_waiting_returns_nothing(tmp_path):
     assert device_kinds(report_of(tmp_path / "0.json")) == ["host_sync"]
 
 
+@pytest.mark.heavy
 def test_markers_are_not_needed_but_with_holes_nothing_is_found_and_the_reason_is_given(tmp_path):
     events = steps_of(small_kernels(50))
     stepless = report_of(write(tmp_path / "a.json", [each for each in events if "Step" not in each["name"]]))

@@ -6,6 +6,8 @@ from support.steplog import AUGMENT, BACKWARD, LOAD, USUAL, plus, write_job
 
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 CONVOLVE = ("forward", Name("Net.forward", "model.py", 31, "torch.nn.functional.conv2d"))
 SLEEP = ("forward", Name("poll", "model.py", 9, None, "time.sleep"))
 UNSURE = ("forward", Name("Net.forward", "model.py", 33, None, "expression"))

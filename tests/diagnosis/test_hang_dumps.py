@@ -130,6 +130,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.heavy
 def test_who_is_named(tmp_path, case):
     by_rank, culprits = CASES[case]
     assert verdict(dumps(tmp_path, by_rank, first_record=7000))[0] == culprits
@@ -173,6 +174,7 @@ def test_any_field_may_hold_anything(tmp_path, value):
     assert "The job hangs" in text and "\x1b" not in text
 
 
+@pytest.mark.heavy
 def test_other_commands(tmp_path):
     folder = tmp_path / "in"
     folder.mkdir()

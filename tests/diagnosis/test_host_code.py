@@ -61,6 +61,7 @@ def test_stacks_name_the_function_and_its_caller(tmp_path):
 
 
 @pytest.mark.parametrize("inner", ["torch/optim/adam.py(9): _init_group", "torch/profiler/profiler.py(9): step"])
+@pytest.mark.heavy
 def test_the_frameworks_own_python_is_not_blamed(tmp_path, inner):
     assert trace(tmp_path, [30_000] * 3, frames("train.py(7): train", inner))["findings"] == []
 
@@ -70,6 +71,7 @@ def test_a_trace_that_shows_a_collection_gives_gc_pause(tmp_path):
     assert found == ("gc_pause", [0], "forward", "tidy (train.py:7)", about(30))
 
 
+@pytest.mark.heavy
 def test_compiling_in_each_step_is_a_finding_and_compiling_once_is_not(tmp_path):
     def compiles(start, pause):
         return [op("_compile.compile_inner (dynamo_timed)", start + 5000, pause)]
@@ -78,6 +80,7 @@ def test_compiling_in_each_step_is_a_finding_and_compiling_once_is_not(tmp_path)
     assert trace(tmp_path / "b", [90_000, 0, 0], compiles)["findings"] == []
 
 
+@pytest.mark.heavy
 def test_one_pause_is_a_note_and_a_cycle_is_its_size_over_its_period(tmp_path):
     once = trace(tmp_path / "a", [0, 90_000, 0])
     assert once["findings"] == [] and "90.0 ms in step 6" in notes(once)
@@ -85,6 +88,7 @@ def test_one_pause_is_a_note_and_a_cycle_is_its_size_over_its_period(tmp_path):
 
 
 @pytest.mark.parametrize("cover", ["gloo:all_reduce", "CompiledFunction", "mylib::fused", "triton_poi_fused_0"])
+@pytest.mark.heavy
 def test_waits_for_others_and_native_work_are_not_host_code(tmp_path, cover):
     report = trace(tmp_path, [30_000] * 3, lambda start, pause: [op(cover, start + 5000, pause)])
     assert "slow_host_code" not in kinds(report, "findings")
@@ -104,6 +108,7 @@ def test_a_loop_over_single_elements_is_host_code(tmp_path):
 
 
 @pytest.mark.parametrize(("kernel_us", "cost"), [(100, 34), (15_000, 19), (36_000, None)])
+@pytest.mark.heavy
 def test_what_the_device_hides_returns_nothing(tmp_path, kernel_us, cost):
     def work(start, pause):
         first = [launch(start + 1, start + 10), kernel("gemm", start + 20, kernel_us + 1000, start + 1)]
@@ -249,6 +254,7 @@ def looping(count, each_us=6, names=1):
     ]
 
 
+@pytest.mark.heavy
 def test_a_loop_of_tiny_operators_is_host_code(tmp_path):
     found = only(trace(tmp_path / "a", [30_000] * 3, looping(3000)))
     assert found == ("slow_host_code", [0], "forward", "a loop over aten::add, in forward", about(30))
@@ -266,6 +272,7 @@ def test_a_small_model_or_many_operators_that_compute_are_no_such_loop(tmp_path,
     assert trace(tmp_path, [pause] * 3, looping(count, each_us, names))["findings"] == []
 
 
+@pytest.mark.heavy
 def test_what_a_loop_leaves_for_backward_is_part_of_its_cost(tmp_path):
     events = []
     for number in range(3):
@@ -326,6 +333,7 @@ def linear(at, index):
     return [op("aten::linear", at, 12), op("aten::t", at + 1, 2), op("aten::addmm", at + 4, 6)]
 
 
+@pytest.mark.heavy
 def test_a_deep_model_is_no_loop_by_its_weights_or_its_modules(tmp_path):
     def gradients(at):
         nodes = [(at + 20_000 + 20 * index, index) for index in range(1000)]
@@ -525,6 +533,7 @@ def test_nor_from_a_read_in_the_same_function(tmp_path):
 
 
 @pytest.mark.parametrize(("doing", "most"), [("time.sleep", 22), ("os.pwrite", 22), ("interpreter", 27)])
+@pytest.mark.heavy
 def test_samples_miss_nothing_of_a_call_that_lets_go_of_the_gil(tmp_path, doing, most):
     place = ("forward", SLEEP[1]._replace(doing=doing))
     write_job(tmp_path, 400, lambda rank, n: {"places": plus(place, 20)})

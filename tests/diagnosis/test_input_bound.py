@@ -24,6 +24,7 @@ def test_a_slow_loader_on_a_cpu_costs_its_whole_time(tmp_path):
 
 
 @pytest.mark.parametrize(("lesser_ms", "ranks"), [(16, [0, 1]), (4, [1])])
+@pytest.mark.heavy
 def test_a_rank_that_the_saving_depends_on_is_named(tmp_path, lesser_ms, ranks):
     write(tmp_path / "0.json", steps(lesser_ms, 60, wait_ms=40 - lesser_ms), rank=0, world_size=2)
     write(tmp_path / "1.json", steps(40, 60), rank=1, world_size=2)
@@ -57,6 +58,7 @@ def test_loading_that_device_work_hides_returns_nothing(tmp_path, hidden_ms, cos
         pytest.param(steps(0, 100), [], id="the peer sets the pace"),
     ],
 )
+@pytest.mark.heavy
 def test_the_cost_is_what_the_whole_job_would_gain(tmp_path, peer, wanted):
     write(tmp_path / "0.json", steps(40, 60), rank=0, world_size=2)
     write(tmp_path / "1.json", peer, rank=1, world_size=2)
@@ -105,6 +107,7 @@ def test_a_peer_that_waits_inside_an_operator_is_still_waiting(tmp_path):
 
 
 @pytest.mark.parametrize("loss", ["absent", "truncated"])
+@pytest.mark.heavy
 def test_steps_pair_by_number_when_a_rank_lacks_a_window(tmp_path, loss):
     for first in (1, 8):
         write(tmp_path / f"0-{first}.json", steps(1, 60, wait_ms=39, first=first), rank=0, world_size=2)
@@ -162,6 +165,7 @@ def test_stacks_name_the_slow_function(tmp_path, file):
         ([step(1, 0, 100 * MS, pid=11)], "several_processes"),
     ],
 )
+@pytest.mark.heavy
 def test_a_trace_with_holes_gets_no_verdict(tmp_path, more, warning):
     report = report_of(write(tmp_path / "t.json", steps(40, 60) + more))
     assert warning in kinds(report)

@@ -56,5 +56,6 @@ def test_a_later_slowdown_is_costed_without_it(tmp_path):
     ],
 )
 @pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.heavy
 def test_other_rises_are_not(tmp_path, more, timed):
     assert "lasting_profiler_cost" not in kinds(report(tmp_path, more, timed=timed))

@@ -11,6 +11,8 @@ from support.steplog import BACKWARD, USUAL, write_job
 import stepscope
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 CALLS = {
     "sleep": (None, "time.sleep"),
     "python": (None, "interpreter"),

@@ -61,6 +61,7 @@ def failing(path, *, optimizer=None, parameters=100, steps_before=0, request=256
         ({"optimizer": "AdamW", "parameters": 250, "frames": OPTIMIZER}, "size", [244, 244]),
     ],
 )
+@pytest.mark.heavy
 def test_state_that_the_optimizer_has_yet_to_make_counts(tmp_path, options, cause, to_come_mib):
     report, memory = memory_of(failing(tmp_path / "s", **options))
     refusal = memory["out_of_memory"]
@@ -77,6 +78,7 @@ def test_state_that_the_optimizer_has_yet_to_make_counts(tmp_path, options, caus
         ({"parameters": 400}, 856, "No smaller batch would be enough. Shard"),
     ],
 )
+@pytest.mark.heavy
 def test_the_advice_is_what_would_make_it_fit(tmp_path, options, short_mib, advice):
     report = stepscope.load(failing(tmp_path / "s", optimizer="Adam", **options)).report()
     (finding,) = report.findings

@@ -5,6 +5,8 @@ from support import kernel, label, launch, report_of, step, write
 from support.device import Timeline, only, pace_ms, simulate, steps_of
 from support.lockstep import by_kind, write_gpu_traces
 
+pytestmark = pytest.mark.heavy
+
 STEPS = 4
 
 

@@ -9,6 +9,8 @@ from test_host_code import about, only, trace, write_trace
 
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 LOG = ("forward", Name("log", "train.py", 9, None, "time.sleep"))
 UPLOAD = ("forward", Name("Store.upload", "train.py", 14, None, "time.sleep"))
 LOAD_SLOWLY = ("data", Name("read", "data.py", 2, None, "time.sleep"))

@@ -6,6 +6,8 @@ from support import report_of
 from support.lockstep import SAVE, SLEEP, by_kind, notes_of, write_cpu_traces, write_logs
 from support.steplog import AUGMENT, LOAD, MODEL
 
+pytestmark = pytest.mark.heavy
+
 
 def test_a_log_that_stops_within_a_slowdown_does_not_make_it_last(tmp_path):
     write_logs(tmp_path, 4, 1000, lambda rank, n: {AUGMENT: 40 * (rank == 1 and 100 <= n < 200)}, {3: 180})

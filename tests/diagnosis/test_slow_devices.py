@@ -8,6 +8,8 @@ from support.steplog import ITEM, LOAD, MODEL, write_job
 
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 
 def computing(on_all, on_rank_2=0, on_host=0):
     def body(line, rank):

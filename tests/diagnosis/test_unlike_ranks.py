@@ -6,6 +6,8 @@ from support.steplog import BACKWARD, MODEL, write_job
 
 from stepscope.runfolder.steplog import Name
 
+pytestmark = pytest.mark.heavy
+
 LOG = ("other", Name("log", "train.py", 9, None, "time.sleep"))
 UPLOAD = ("other", Name("upload", "train.py", 14, None, "time.sleep"))
 SAVE = ("other", Name("save", "train.py", 20, "torch.serialization._save"))

@@ -16,6 +16,8 @@ from stepscope.executor.base import KILLED, InProcess
 from stepscope.executor.choice import choose_executor
 from stepscope.executor.pool import Pool
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize("executor", [InProcess(), Pool(2)], ids=["here", "pool"])
 def test_results_keep_their_order_and_a_failure_costs_only_its_item(tmp_path, executor):

@@ -33,6 +33,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.heavy
 def test_other_tools_find_every_table_and_column_in_the_database(run, tmp_path):
     path = run.export(tmp_path / "out.db").path
     expected = tables_of(run)
@@ -50,6 +51,7 @@ def test_other_tools_find_every_table_and_column_in_the_database(run, tmp_path):
     assert query(path, "SELECT * FROM warnings") == run.report().to_dict()["warnings"]
 
 
+@pytest.mark.heavy
 def test_no_id_points_at_a_row_that_was_left_out(run, tmp_path):
     path = run.export(tmp_path / "out.db", steps=11).path
     ids = {(row["capture"], row["id"]) for row in query(path, "SELECT * FROM host_events")}
@@ -78,6 +80,7 @@ def test_a_database_of_version_1_opens_whole():
 
 
 @pytest.mark.parametrize("gone", [["counters", "meta", "capture_headers"], ["captures", "capture_headers"]])
+@pytest.mark.heavy
 def test_missing_and_unknown_tables_and_columns_are_tolerated(tmp_path, gone):
     script = "ALTER TABLE host_events DROP input_shapes; ALTER TABLE device_events ADD later; CREATE TABLE more (a);"
     report = stepscope.load(altered(tmp_path, script + "".join(f"DROP TABLE {name};" for name in gone))).report()
@@ -109,6 +112,7 @@ def test_a_newer_or_damaged_database_is_refused(tmp_path, script, message):
         ("UPDATE captures SET rank = NULL; DROP TABLE capture_headers", [0, 1]),
     ],
 )
+@pytest.mark.heavy
 def test_the_rank_in_captures_wins_then_the_headers_then_the_rows(tmp_path, script, ranks):
     assert stepscope.load(altered(tmp_path, script)).ranks == ranks
 
@@ -168,6 +172,7 @@ def test_no_cell_is_a_formula_or_too_long(tmp_path):
     assert written.warnings[-1].message.startswith("Cut 1 text")
 
 
+@pytest.mark.heavy
 def test_a_long_table_is_split_and_no_stale_or_foreign_file_is_mixed_in(run, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "steps.2.csv").write_text("mine")

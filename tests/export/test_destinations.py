@@ -31,6 +31,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("name", ["out.db", "out.json", "out.json.gz"])
+@pytest.mark.heavy
 def test_an_export_opens_again_with_the_same_tables_and_report(run, tmp_path, name):
     run.export(tmp_path / name)
     again = stepscope.load((tmp_path / name).rename(tmp_path / "it's [无] name"))
@@ -49,6 +50,7 @@ def test_an_export_opens_again_with_the_same_tables_and_report(run, tmp_path, na
 
 
 @pytest.mark.parametrize("name", ["out.db", "out.json"])
+@pytest.mark.heavy
 def test_a_run_folder_keeps_what_its_manifests_say(tmp_path, name):
     folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
     manifest = next(folder.glob("rank1*/manifest.json"))
@@ -65,6 +67,7 @@ def test_a_run_folder_keeps_what_its_manifests_say(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["out.db", "out.json"])
+@pytest.mark.heavy
 def test_a_step_keeps_the_work_that_it_launched_and_the_work_that_ran_in_it(run, tmp_path, name):
     written = run.export(tmp_path / name, ranks=[1], steps=11, python=False)
     again = stepscope.load(written.path)
@@ -138,6 +141,7 @@ def test_steps_cannot_be_chosen_where_there_are_none(tmp_path):
         stepscope.load(write(tmp_path / "t.json", [])).export(tmp_path / "a.db", steps=0)
 
 
+@pytest.mark.heavy
 def test_no_input_or_other_recording_is_overwritten(tmp_path):
     job = write_job(tmp_path / "job")
     earlier = stepscope.load(job).export(tmp_path / "earlier.db").path
@@ -178,6 +182,7 @@ def test_an_empty_file_or_an_export_of_any_format_is_replaced(run, tmp_path):
     assert stepscope.load(tmp_path / "out").ranks == [0]
 
 
+@pytest.mark.heavy
 def test_any_other_file_is_replaced_only_by_force(job, run, tmp_path):
     query(tmp_path / "analysis.db", "CREATE TABLE StepTraceTime (step)")
     (tmp_path / "notes.json").write_text('{"lr": 0.1}')
@@ -194,6 +199,7 @@ def test_any_other_file_is_replaced_only_by_force(job, run, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.heavy
 def test_a_failure_leaves_the_earlier_export_and_no_litter(run, tmp_path, monkeypatch, ending):
     out = run.export(tmp_path / "new folder" / f"out.{ending}", ranks=0).path
     before = snapshot(tmp_path)
@@ -209,6 +215,7 @@ def test_a_failure_leaves_the_earlier_export_and_no_litter(run, tmp_path, monkey
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.heavy
 def test_exports_in_a_folder_are_not_counted_twice(tmp_path):
     run = stepscope.load(write(tmp_path / "t.json", training([1, 2])))
     for ending in ENDINGS:
@@ -218,6 +225,7 @@ def test_exports_in_a_folder_are_not_counted_twice(tmp_path):
     assert report_without_files(stepscope.load(tmp_path)) == report_without_files(run)
 
 
+@pytest.mark.heavy
 def test_the_command_says_what_it_wrote_and_what_is_damaged(job, tmp_path):
     done = cli("export", job, "-o", f"{tmp_path}/tables/", "--ranks", "0", "--steps", "10:12", "--no-python")
     assert (done.returncode, done.stdout) == (0, "")

@@ -50,6 +50,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name not in QUICK)) for name in WRITERS]
 )
+@pytest.mark.heavy
 def test_a_file_of_the_users_and_a_changed_output_need_force_and_a_rerun_does_not(command, tmp_path, name):
     path = tmp_path / "out" / name
 
@@ -74,6 +75,7 @@ def test_a_file_of_the_users_and_a_changed_output_need_force_and_a_rerun_does_no
 
 
 @pytest.mark.parametrize("lost", [{"cache"}, {"time"}, {"cache", "time"}])
+@pytest.mark.heavy
 def test_an_output_is_known_without_the_cache_or_without_its_time(command, tmp_path, monkeypatch, lost):
     command(WRITERS["page.html"])
     if "cache" in lost:
@@ -92,6 +94,7 @@ def test_analyse_into_its_input_keeps_the_traces_and_can_be_run_again(command, t
 
 
 @pytest.mark.parametrize("words", ["report out/t.db", "diff in out/t.db"])
+@pytest.mark.heavy
 def test_a_page_does_not_replace_the_export_that_it_is_made_from(command, tmp_path, words):
     command(WRITERS["t.db"])
     before = contents(tmp_path)

@@ -8,6 +8,8 @@ from support.export import comparable, counter, query, tables_of, training
 
 import stepscope
 
+pytestmark = pytest.mark.heavy
+
 TRACES, needs_traces = shared("traces")
 
 

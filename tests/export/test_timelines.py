@@ -39,6 +39,7 @@ def ranges_of(run, shift_ns=0):
     )
 
 
+@pytest.mark.heavy
 def test_perfetto_holds_all_ranks_with_names_arguments_flows_and_counters(run, tmp_path):
     written = run.export(tmp_path / "out.pftrace.gz")
     slices, flows, counters = read_trace(written.path)
@@ -66,6 +67,7 @@ def test_perfetto_holds_all_ranks_with_names_arguments_flows_and_counters(run, t
     assert len(counters["Rank 1: memory", "reserved bytes, device 0"]) == 5
 
 
+@pytest.mark.heavy
 def test_perfetto_keeps_every_time_of_a_nasty_trace_but_for_one_shift(nasty, tmp_path, monkeypatch):
     monkeypatch.setattr(perfetto, "_MAX_REMEMBERED", 10)
     written = nasty.export(tmp_path / "out.pftrace")
@@ -90,6 +92,7 @@ def test_an_arrow_leaves_the_operator_that_made_the_node_unless_that_is_in_doubt
     assert [(a["name"], b["start"]) for a, b in flows] == [("aten::mm", 20_000)]
 
 
+@pytest.mark.heavy
 def test_device_metrics_reach_both_formats(tmp_path):
     run = stepscope.load(FIXTURE)
     slices, _, _ = read_trace(run.export(tmp_path / "out.pftrace").path)
@@ -109,6 +112,7 @@ def test_chrome_is_strict_json_whose_doubles_keep_nanoseconds(run, tmp_path):
     )
 
 
+@pytest.mark.heavy
 def test_a_nasty_trace_nests_in_chrome_and_comes_back_the_same(nasty, tmp_path):
     written = nasty.export(tmp_path / "out.json")
     events = json.loads(written.path.read_text("utf-8"), parse_constant=pytest.fail, parse_float=Decimal)["traceEvents"]
@@ -137,6 +141,7 @@ def test_a_stray_event_at_time_zero_costs_chrome_no_nanosecond(tmp_path):
     assert ranges_of(stepscope.load(written.path)) == ranges_of(run)
 
 
+@pytest.mark.heavy
 def test_chrome_that_was_saved_again_cut_or_made_newer(run, tmp_path):
     text = run.export(tmp_path / "out.json").path.read_text()
     document = json.loads(text)

@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import STEPSCOPE, cli, execute
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):

@@ -86,6 +86,7 @@ def test_even_the_vendors_folder_does_not_join_two_processes(tmp_path):
         ("rank0_trace_view.json", 3, 500, False),
     ],
 )
+@pytest.mark.heavy
 def test_a_loose_description_gives_its_rank_only_on_evidence(tmp_path, name, rank, ended_us, taken):
     write_info(tmp_path / f"profiler_info_{rank}.json", rank, ended_us)
     result = report(write_json(tmp_path / name, files.timeline()))

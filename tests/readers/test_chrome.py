@@ -71,6 +71,7 @@ def test_counters_and_track_names_are_kept(tmp_path):
     ]
 
 
+@pytest.mark.heavy
 def test_jax_steps_are_steps_and_unknown_ranges_on_a_device_are_not_guessed_at(tmp_path):
     host = [half("X", 100 * n, "train", dur=100, args={"step_num": str(n)}) for n in (4, 5)]
     device = [named("process_name", 2, "/device:TPU:0"), half("X", 410, "fusion.1", dur=50) | {"pid": 2}]
@@ -124,6 +125,7 @@ def test_other_vendors_work_is_sorted_and_linked(tmp_path, work):
         ("B a 0, B b 10, E exit 20, E exit 50", {"a": 50, "b": 10}),
     ],
 )
+@pytest.mark.heavy
 def test_ends_pair_by_name_where_they_have_their_beginnings_names(tmp_path, halves, durations):
     events = [half(ph, int(ts), name, id=1) for ph, name, ts in map(str.split, halves.split(","))]
     run = stepscope.load(write(tmp_path / "t.json", events))

@@ -13,6 +13,8 @@ from stepscope.readers import READERS, find_reader
 from stepscope.readers.ascend.sorts import Sort, sort_of
 from stepscope.trace.schema import DEVICE_KINDS, HOST_KINDS, KEYS, PHASES, TABLES
 
+pytestmark = pytest.mark.heavy
+
 FIXTURES = ROOT / "tests" / "fixtures"
 TRACES, needs_traces = shared("traces")
 
@@ -130,7 +132,6 @@ def test_every_reader_has_a_sample(tmp_path):
     assert [type(reader).__name__ for reader in READERS if reader not in examined] == ["NsightReportReader"]
 
 
-@pytest.mark.heavy
 @needs_traces
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: str(path.relative_to(TRACES)))
 def test_every_recorded_trace(tmp_path, path):

@@ -41,6 +41,7 @@ def saved(tmp_path, content, name="meaningless"):
         pytest.param(json.dumps(EVENTS).encode()[:-1] + b",\n", id="open array"),
     ],
 )
+@pytest.mark.heavy
 def test_the_way_a_trace_is_saved_changes_nothing(tmp_path, content):
     path = saved(tmp_path, content)
     assert sql(path, ROWS) == WANTED
@@ -59,6 +60,7 @@ def test_the_way_a_trace_is_saved_changes_nothing(tmp_path, content):
         ("-2.25", 0, -2250),
     ],
 )
+@pytest.mark.heavy
 def test_times_keep_their_nanoseconds(tmp_path, ts, base, start_ns):
     one = f'{{"ph":"X","cat":"cpu_op","name":"a","pid":1,"tid":1,"ts":{ts},"dur":1.001}}'
     path = saved(tmp_path, f'{{"traceEvents":[{one},{one}],"baseTimeNanoseconds":{base}}}'.encode())
@@ -88,6 +90,7 @@ def test_the_old_schema_gives_the_same_tables(tmp_path):
 
 
 @pytest.mark.parametrize("told_by", ["args", "process names"])
+@pytest.mark.heavy
 def test_ranks_merged_in_one_file_keep_their_own_kernels(tmp_path, told_by):
     events = []
     for rank, work in enumerate((20, 60)):
@@ -114,6 +117,7 @@ def test_ranks_merged_in_one_file_keep_their_own_kernels(tmp_path, told_by):
         (rb"a\ud800b", "a\ufffdb"),
     ],
 )
+@pytest.mark.heavy
 def test_names_that_torch_left_unescaped_are_repaired(tmp_path, raw, name):
     path = saved(tmp_path, TEXT.replace(b"LABEL", raw))
     assert sql(path, ROWS) == [WANTED[0], (name, 10_000, 20_000), WANTED[2]]
@@ -140,6 +144,7 @@ def test_names_that_torch_left_unescaped_are_repaired(tmp_path, raw, name):
     ],
     ids=range(14),
 )
+@pytest.mark.heavy
 def test_damage_is_reported_and_the_rest_is_kept(tmp_path, content, events, warning):
     path = saved(tmp_path, content)
     assert len(sql(path, ROWS)) == events
@@ -175,6 +180,7 @@ decoy_args = st.sampled_from([{}, {"l": [{"ph": "X"}, {"ph": "X"}, {"ph": "X"}]}
     st.integers(200, 3000),
     st.sampled_from([None, 2]),
 )
+@pytest.mark.heavy
 def test_wherever_the_cuts_fall_the_events_are_the_same(tmp_path_factory, rows, piece_bytes, indent):
     events = [op("x" + name, f"<{ns // 1000}.{ns % 1000:03}>", 1, args=args) for name, ns, args in rows]
     text = json.dumps({"traceEvents": events}, indent=indent)
@@ -189,6 +195,7 @@ def test_wherever_the_cuts_fall_the_events_are_the_same(tmp_path_factory, rows, 
 
 
 @pytest.mark.parametrize("seed", [*range(40), 45, 242, 274, 296, 412, 463, 3687])
+@pytest.mark.heavy
 def test_random_damage_loses_nothing_in_silence_and_both_paths_agree(seed):
     with connect() as connection:
         fuzz.check(connection, seed)

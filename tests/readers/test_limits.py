@@ -10,6 +10,7 @@ from stepscope.readers import limits
 
 @pytest.mark.parametrize("place", [0, 1], ids=["fast path", "slow path"])
 @pytest.mark.parametrize(("depth", "kept"), [(98, 2), (99, 1), (200_000, 1)])
+@pytest.mark.heavy
 def test_an_event_nested_past_the_limit_is_left_out_and_counted(tmp_path, depth, kept, place):
     events = [op('brackets in a name \\" ' + "[" * 300, 0, 1)]
     events.insert(place, op("deep", 0, 1, args={"Input Dims": 777}))

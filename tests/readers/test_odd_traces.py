@@ -5,7 +5,8 @@ from support import kinds, operators_of, report_of, shared, sql
 
 import stepscope
 
-ODD, pytestmark = shared("odd-traces")
+ODD, needs_them = shared("odd-traces")
+pytestmark = [pytest.mark.heavy, needs_them]
 
 
 def odd(number):

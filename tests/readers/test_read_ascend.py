@@ -51,6 +51,7 @@ def capture(request, tmp_path_factory):
     return Loaded(write_capture(folder, *exports.split(), level=level))
 
 
+@pytest.mark.heavy
 def test_a_folder_is_one_capture_of_its_rank(capture):
     assert capture.rows("SELECT rank, world_size, format FROM captures") == [(1, 4, "ascend")]
     assert kinds(capture.report) == ["missing_ranks"]
@@ -217,6 +218,7 @@ def test_devices_are_kept_apart_and_a_collective_with_no_track_of_its_own_still_
 
 
 @pytest.mark.parametrize("end", [', {"ph": "X", "na', ",", ""])
+@pytest.mark.heavy
 def test_a_timeline_that_was_cut_says_so_and_the_database_stands_in(tmp_path, end):
     (timeline,) = write_capture(tmp_path / "both", "text", "db").glob("*/trace_view.json")
     timeline.write_text(json.dumps(files.timeline()[:20])[:-1] + end)
@@ -235,6 +237,7 @@ def lost_collectives(path):
 
 
 @pytest.mark.parametrize("witness", ["queue", "operator", "cann", "table", "database"])
+@pytest.mark.heavy
 def test_lost_collectives_are_not_taken_for_no_communication(tmp_path, witness):
     events = without_collectives(files.timeline())
     if witness != "queue":
@@ -257,6 +260,7 @@ def test_lost_collectives_are_not_taken_for_no_communication(tmp_path, witness):
 
 
 @pytest.mark.parametrize(("members", "launched", "lost"), [([1], False, 0), ([1], True, 1), ([0, 1], False, 1)])
+@pytest.mark.heavy
 def test_a_call_in_a_group_of_one_need_not_reach_the_device(tmp_path, members, launched, lost):
     (timeline,) = write_capture(tmp_path, "text").glob("*/trace_view.json")
     write_json(tmp_path / "profiler_metadata.json", {"parallel_group_info": {"tp": {"global_ranks": members}}})
@@ -300,6 +304,7 @@ def vendors_split(output):
 
 @needs_traces
 @pytest.mark.parametrize("form", ["text/level0", "text/level1", "db/level1"])
+@pytest.mark.heavy
 def test_real_captures_match_the_vendors_split_of_the_step(form):
     folder = TRACES / "ascend-2rank" / form
     loaded = Loaded(folder)
@@ -322,6 +327,7 @@ def test_real_captures_match_the_vendors_split_of_the_step(form):
 
 
 @needs_traces
+@pytest.mark.heavy
 def test_real_files_in_one_folder_find_their_own(tmp_path):
     for rank, folder in enumerate(sorted((TRACES / "ascend-2rank/text/level1").iterdir())):
         for number, path in enumerate(path for path in sorted(folder.rglob("*.*")) if "metadata" not in path.name):
@@ -360,6 +366,7 @@ def test_real_tables_of_kernels_keep_every_row(year):
 
 
 @needs_traces
+@pytest.mark.heavy
 def test_the_roles_of_a_verl_job_are_captures_of_one_rank():
     loaded = Loaded(TRACES / "ascend-verl-excerpts" / "mstx")
     assert loaded.rows("SELECT rank, count(*) FROM captures GROUP BY 1") == [(0, 4)]

@@ -147,6 +147,7 @@ def test_nvtx_names_become_operators_phases_and_marks(tmp_path):
 
 
 @pytest.mark.parametrize(("clock", "shift"), [(CLOCK, 0), (CLOCK, EPOCH), (7, 0)])
+@pytest.mark.heavy
 def test_ranges_left_open_last_until_the_last_event_on_the_right_clock(tmp_path, clock, shift):
     export = Export().session(clock=clock + shift)
     export.add("META_DATA_EXPORT", name="EXPORT_CONFIG_TIME_SHIFT", value=str(shift))
@@ -176,6 +177,7 @@ def test_ranges_left_open_last_until_the_last_event_on_the_right_clock(tmp_path,
         ([("step 0", 0, 150), ("step 1", 50, 200), ("optimizer_step 1", 0, 90), ("timestep 4", 0, 200)], [0, 1]),
     ],
 )
+@pytest.mark.heavy
 def test_the_users_ranges_are_steps_and_keep_their_numbers_where_those_rise(tmp_path, ranges, steps):
     export = Export()
     for name, start, end, *payload in ranges:
@@ -213,6 +215,7 @@ def test_each_working_process_is_a_capture_with_its_own_ids_counters_and_losses(
     assert "1 event of 1 process" in said["other_processes"]
 
 
+@pytest.mark.heavy
 def test_ranks_come_from_mpi_the_environment_or_the_host(tmp_path):
     mpi = two_ranks().add("MPI_RANKS", globalTid=global_id(10, 10), rank=4)
     mpi = mpi.add("MPI_RANKS", globalTid=global_id(20, 20), rank=5).write(tmp_path / "mpi")
@@ -268,6 +271,7 @@ def test_the_export_of_another_run_or_window_does_not_stand_for_a_report(tmp_pat
 
 @needs_published
 @pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.heavy
 def test_the_published_totals_and_counts(which):
     totals, more = (each["values"] for each in json.loads((PUBLISHED / "about.json").read_text())["published"])
     path = PUBLISHED / f"mfu_2gpu_{('before', 'after')[which]}.sqlite"

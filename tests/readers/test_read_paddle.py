@@ -134,6 +134,7 @@ def test_the_recorded_pair_gives_the_figures_that_paddle_printed():
     assert (report["ranks"][0]["device"], kinds(report)) == ("cpu", ["no_shapes"])
 
 
+@pytest.mark.heavy
 def test_device_work_shapes_and_memory_in_both_formats(tmp_path):
     made = Recording()
     made.host("ProfileStep", "ProfileStep#7", 0, 9000)
@@ -185,6 +186,7 @@ def test_device_work_shapes_and_memory_in_both_formats(tmp_path):
     ("names", "used"),
     [(("a.json", "a.pb"), "a.pb"), (("1.paddle_trace.json", "2.pb"), "2.pb"), (("x", "y"), "x")],
 )
+@pytest.mark.heavy
 def test_one_recording_in_both_forms_counts_once(tmp_path, names, used):
     for fixture, name in zip((JSON, PB), names, strict=True):
         shutil.copy(fixture, tmp_path / name)
@@ -192,6 +194,7 @@ def test_one_recording_in_both_forms_counts_once(tmp_path, names, used):
     assert capture.source.name == used
 
 
+@pytest.mark.heavy
 def test_a_namesake_of_another_recording_is_read_and_a_cut_twin_gives_way(tmp_path):
     other = Recording()
     other.host("Operator", "other", 0, 10)
@@ -226,6 +229,7 @@ def test_a_name_that_paddle_wrote_unescaped_is_repaired(tmp_path):
     assert operators_of(tmp_path / "a")['my "mark"']["calls"] == 2
 
 
+@pytest.mark.heavy
 def test_a_damaged_protobuf_keeps_what_is_whole_and_says_so(tmp_path):
     content, whole = PB.read_bytes(), {row[1:5] for row in sql(PB, HOST)}
     inside = content.index(b"my mark") - 2

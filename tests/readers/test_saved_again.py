@@ -30,6 +30,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("form", SAVED)
+@pytest.mark.heavy
 def test_a_table_of_kernels_gives_the_clean_files_result(tmp_path, form):
     (path := tmp_path / "kernel_details.csv").write_bytes(SAVED[form])
     query = "SELECT e.name, start_ns, duration_ns, value FROM device_events e JOIN device_metrics ON id = event_id"
@@ -62,6 +63,7 @@ def test_a_table_that_cannot_be_read_gets_its_cause(tmp_path, name, content, cau
 
 
 @pytest.mark.parametrize("keeps_archive", [False, True])
+@pytest.mark.heavy
 def test_a_trace_that_is_unzipped_in_its_run_folder_is_found_once(tmp_path, keeps_archive):
     folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
     archives = sorted(folder.glob("*/*.json.gz"))

@@ -18,6 +18,8 @@ from stepscope.readers.skeletons.digits import MARGIN, Keys, blank_numbers, padd
 from stepscope.readers.skeletons.parser import SkeletonParser
 from stepscope.trace.sql import connect
 
+pytestmark = pytest.mark.heavy
+
 USUAL = (
     '{"ph": "X", "cat": "cpu_op", "name": "a", "pid": 1, "tid": 2, "ts": 10.5, "dur": 3, "args": {"correlation": 7}}'
 )

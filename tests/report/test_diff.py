@@ -69,6 +69,7 @@ def outcomes(factor, runs=1, count=200):
 
 
 @pytest.mark.parametrize("runs", [1, 2, 4])
+@pytest.mark.heavy
 def test_identical_runs_are_seldom_called_faster_or_slower(runs):
     assert sum(each.verdict in ("faster", "slower") for each in outcomes(1, runs)) <= 10
 
@@ -206,6 +207,7 @@ def test_unlike_sides_are_warned_of(tmp_path):
     assert kinds(stepscope.diff(before, after).to_dict()) == ["world_sizes_differ", "shapes_differ"]
 
 
+@pytest.mark.heavy
 def test_a_folder_of_traces_of_several_runs_is_taken_apart(tmp_path):
     for number in range(3):
         traced(tmp_path / "a" / f"{number}.json", load_us=100 + number, pid=20 + number)
@@ -213,6 +215,7 @@ def test_a_folder_of_traces_of_several_runs_is_taken_apart(tmp_path):
     assert (result.verdict, len(result.before.runs), result.causes[0].name) == ("slower", 3, "data")
 
 
+@pytest.mark.heavy
 def test_the_gate_fails_only_when_the_low_end_is_above_it(tmp_path):
     before, after = traced(tmp_path / "a.json"), traced(tmp_path / "b.json", gemm_us=6000)
     done = cli("diff", before, after, "--json", "--fail-above", "5%")
@@ -241,6 +244,7 @@ def test_names_stay_text(tmp_path):
         (["a.json", "plain.json"], "plain.json: it marks no steps"),
     ],
 )
+@pytest.mark.heavy
 def test_bad_input_gets_one_line(tmp_path, words, message):
     traced(tmp_path / "a.json"), write(tmp_path / "plain.json", [op("aten::mm", 0, 10)])
     done = cli("diff", *words, cwd=tmp_path)

@@ -53,6 +53,7 @@ def events(data, lane, track):
     return [(data["names"][name], start / 1e6, (start + length) / 1e6) for start, length, name, _ in fours]
 
 
+@pytest.mark.heavy
 def test_the_tables_hold_the_summarys_figures(job, page):
     summary, data = stepscope.load(job).summary(), drawn(page)
     for panel, records, key, title in (
@@ -84,11 +85,13 @@ def test_the_late_rank_stands_beside_a_peer_on_one_clock(page):
     assert "aligned on the ends of collectives" in slowest["note"]
 
 
+@pytest.mark.heavy
 def test_the_command_under_the_timeline_exports_it(page, tmp_path):
     result = cli(*shlex.split(drawn(page)["timeline"]["scenes"][1]["command"])[1:], cwd=tmp_path)
     assert result.returncode == 0 and f"step {SLOWEST}" in result.stderr and (tmp_path / "timeline.pftrace").exists()
 
 
+@pytest.mark.heavy
 def test_a_crowded_step_keeps_its_longest_events_and_accounts_for_the_rest(tmp_path):
     count = 30_000
     trace = [step(1, 0, 10 * count + 2000), launch(1, 1), kernel("long", 10 * count, 1000, 1)]
@@ -103,6 +106,7 @@ def test_a_crowded_step_keeps_its_longest_events_and_accounts_for_the_rest(tmp_p
     assert f"Thinned to fit: {len(kept) + 1:,} of {count + 2:,} events" in scene["note"]
 
 
+@pytest.mark.heavy
 def test_one_slow_rank_of_many_keeps_its_cell_and_its_number(tmp_path):
     data = drawn(stepscope.load(logged_job(tmp_path, ranks=150, late=77, steps=60)).report().to_html())
     heat = data["logged-heat"]
@@ -171,6 +175,7 @@ def test_memory_is_split_by_source_line(tmp_path):
     assert not {"timeline", "step-time", "operator-table"} & set(panels(page))
 
 
+@pytest.mark.heavy
 def test_a_page_is_cut_down_until_it_fits_and_says_what_it_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(rendering, "MOST_BYTES", 400_000)
     trace = [step(1, 0, 3000), *(op(f"{number} " + "x" * 500, 2 * number, 1) for number in range(1200))]
@@ -219,6 +224,7 @@ def test_a_released_run_folder_has_a_page():
     assert "The step waits for data" in stepscope.load(ROOT / "tests/fixtures/run-format-1").report().to_html()
 
 
+@pytest.mark.heavy
 def test_the_commands_write_the_page_and_leave_their_output_and_inputs_alone(tmp_path):
     before, after, out = steady_job(tmp_path / "a"), steady_job(tmp_path / "b", 10), tmp_path / "new" / "page.html"
     inputs = sorted(tmp_path.glob("[ab]/**/*"))
@@ -232,6 +238,7 @@ def test_the_commands_write_the_page_and_leave_their_output_and_inputs_alone(tmp
     assert list(out.parent.iterdir()) == [out] and sorted(tmp_path.glob("[ab]/**/*")) == inputs
 
 
+@pytest.mark.heavy
 def test_a_page_never_replaces_a_trace_or_a_folder(tmp_path, job, report):
     trace, link = job / "rank0.json", tmp_path / "link.html"
     link.symlink_to(trace)
@@ -254,6 +261,7 @@ def test_a_full_disk_keeps_the_earlier_page(tmp_path, report, monkeypatch):
     assert list(tmp_path.iterdir()) == [out] and out.read_text().endswith("earlier")
 
 
+@pytest.mark.heavy
 def test_run_writes_a_page_under_a_free_name_and_keeps_the_jobs_status(tmp_path):
     (tmp_path / "report.html").write_text("earlier")
     result = cli("run", "-o", tmp_path, "--steps", "2:4", JOBS / "marked_up.py", "body", "3")

@@ -57,6 +57,7 @@ def test_every_rendering_gives_the_change_and_its_cause_and_no_time(tmp_path):
         ((800, 900), (300, 0), "smaller", False),
     ],
 )
+@pytest.mark.heavy
 def test_a_job_that_ran_out_needed_more_than_it_reached(tmp_path, before, after, verdict, fails):
     sides = [snapshot(tmp_path / name, size, refused=ask) for name, (size, ask) in (("a", before), ("b", after))]
     diff = stepscope.diff(*sides)
@@ -64,6 +65,7 @@ def test_a_job_that_ran_out_needed_more_than_it_reached(tmp_path, before, after,
     assert ("Out of memory" in diff.to_text()) == bool(before[1] or after[1])
 
 
+@pytest.mark.heavy
 def test_each_side_is_its_fullest_rank(tmp_path):
     for side, sizes in (("a", (100, 300)), ("b", (200, 100))):
         for rank, size in enumerate(sizes):
@@ -79,6 +81,7 @@ def test_a_snapshot_without_history_is_not_compared_with_a_peak(tmp_path):
     assert (memory.measure, memory.verdict, memory.causes) == ("allocated_bytes", "no_change", [])
 
 
+@pytest.mark.heavy
 def test_traces_with_memory_are_compared_in_both_and_one_without_is_refused(tmp_path):
     def trace(name, size):
         return write(tmp_path / name, stepping(lambda _: [(100, 4096, size * MIB), (500, 4096, -size * MIB)]))

@@ -186,6 +186,7 @@ def test_logs_of_two_jobs_are_not_mixed(tmp_path):
     assert report["step_log"] is None and "mixed_logs" in kinds(report)
 
 
+@pytest.mark.heavy
 def test_commands_that_need_a_trace_say_so_and_analyse_reports(tmp_path):
     run = write_job(tmp_path / "tree/run", 100, slowed([0], 50))
     for words in (("summary", run), ("query", run, "select 1"), ("export", run, "-o", tmp_path / "out.db")):
@@ -203,6 +204,7 @@ def test_what_each_evaluation_keeps_is_a_leak(tmp_path):
     assert [each["cost_bytes"] for each in report_of(tmp_path)["findings"]] == [pytest.approx(4 * MB, rel=0.05)]
 
 
+@pytest.mark.heavy
 def test_a_wait_that_the_traced_steps_miss_is_found_in_the_log(tmp_path):
     with stepscope.Profiler(tmp_path, "3:6") as profiler:
         for step in range(60):
@@ -215,6 +217,7 @@ def test_a_wait_that_the_traced_steps_miss_is_found_in_the_log(tmp_path):
     assert finding["kind"] == "input_bound" and "only now and then" in finding["evidence"]
 
 
+@pytest.mark.heavy
 def test_the_headline_is_of_the_steps_after_a_slowdown(tmp_path):
     with stepscope.Profiler(tmp_path, "2:4,80:82", monitor={"max_captures": 0}) as profiler:
         for step in range(83):

@@ -39,6 +39,7 @@ def covers(rows, count):
 
 
 @pytest.mark.parametrize("steps", [None, range(7, 10**6, 3), [*range(20_000)] * 2])
+@pytest.mark.heavy
 def test_older_steps_are_kept_coarser_and_each_is_counted_once(tmp_path, steps):
     fill(StepLogWriter(segment_bytes=10_000), tmp_path, range(40_000), steps)
     log = read_step_log(tmp_path)

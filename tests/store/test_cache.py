@@ -10,6 +10,8 @@ from support import STEPSCOPE, op, step, write
 
 import stepscope
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):

@@ -67,6 +67,7 @@ def test_a_folder_may_mix_ranks_windows_and_other_files(tmp_path):
     assert "ranks 1, 3 of 4" in report["warnings"][2]["message"]
 
 
+@pytest.mark.heavy
 def test_traces_without_a_rank_are_told_apart_by_name_or_flagged(tmp_path):
     for name in ("named/rank0.json", "named/rank1/trace.json", "copies/a.json", "copies/b.json"):
         write(tmp_path / name, EVENTS)
@@ -97,6 +98,7 @@ def test_a_run_folder_of_format_1_opens_whole():
     ("change", "message"),
     [({"version": 99}, "Upgrade stepscope"), ({"rank": "0"}, "'rank' is not int"), ({"captures": [3]}, "damaged")],
 )
+@pytest.mark.heavy
 def test_a_bad_manifest_costs_only_its_own_rank(tmp_path, change, message):
     shutil.copytree(ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / "run")
     (path,) = tmp_path.glob("run/rank0*/manifest.json")
@@ -108,6 +110,7 @@ def test_a_bad_manifest_costs_only_its_own_rank(tmp_path, change, message):
     assert message in report["warnings"][0]["message"]
 
 
+@pytest.mark.heavy
 def test_sibling_run_folders_are_not_attempts_of_one(tmp_path):
     for name in ("before", "after"):
         shutil.copytree(ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / name)

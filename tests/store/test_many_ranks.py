@@ -22,6 +22,8 @@ from stepscope.batch.jobs import find_jobs
 from stepscope.batch.work import process
 from stepscope.executor.base import InProcess
 
+pytestmark = pytest.mark.heavy
+
 TRACES, needs_traces = shared("traces")
 
 
@@ -78,7 +80,6 @@ def test_a_pool_reads_step_logs_as_one_process_does(tmp_path):
 
 
 @needs_traces
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     "name",
     [

@@ -1,5 +1,6 @@
 """How the cache's tables are encoded."""
 
+import pytest
 from support import kernel, op, write
 
 import stepscope
@@ -9,6 +10,7 @@ from stepscope.trace.schema import HOST_EVENTS
 from stepscope.trace.sql import connect, literal
 
 
+@pytest.mark.heavy
 def test_texts_that_are_stored_as_enums_come_back_the_same_from_one_thread_or_two(tmp_path, monkeypatch):
     names = ["", "a\0b", "it's", "数据", "A", "a"]
     events = [each(name, number, 1) for number, name in enumerate(names) for each in (op, kernel)]

@@ -86,6 +86,7 @@ def test_the_devices_step_holds_only_the_work_that_it_launched(trace):
         (("user_annotation", "cpu_op", "cuda_runtime"), "kernels"),
     ],
 )
+@pytest.mark.heavy
 def test_each_clue_gives_the_marked_period(trace, micro_batches, lacking, origin):
     events = steps_of(lambda line: train(line, micro_batches), 5)
     report = report_of(trace(without(events, *lacking)))
@@ -152,6 +153,7 @@ def rollouts():
 
 
 @pytest.mark.parametrize("pattern", ["decode", "decode *", r"decode \[\d+\]", "^dec"])
+@pytest.mark.heavy
 def test_a_pattern_names_the_steps(trace, pattern):
     path = trace(rollouts())
     assert steps_in(report_of(path, step_range=pattern))[1:] == [(n, 100, "complete") for n in range(2, 7)]

@@ -36,6 +36,7 @@ def real(tmp_path_factory):
     return behaviour(tmp_path_factory.mktemp("real"), unpacked)
 
 
+@pytest.mark.heavy
 def test_the_default_backend_picks_the_npu_and_records_the_window_with_its_own_step_numbers(double):
     ranges = [call for call in double["default"]["calls"] if not call.startswith("end")]
     assert ranges == [

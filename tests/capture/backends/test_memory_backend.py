@@ -11,6 +11,8 @@ from support.allocator_double import device  # noqa: F401
 from stepscope import MemoryBackend, Profiler, Window
 from stepscope.capture.backends import memory
 
+pytestmark = pytest.mark.heavy
+
 HUGE = 1 << 50
 
 

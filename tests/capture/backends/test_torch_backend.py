@@ -13,6 +13,8 @@ import stepscope
 from stepscope import Profiler, TorchBackend, Window
 from stepscope.capture.backends import torch as torch_backend
 
+pytestmark = pytest.mark.heavy
+
 
 def trainer():
     torch.manual_seed(0)

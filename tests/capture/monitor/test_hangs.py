@@ -16,6 +16,8 @@ from stepscope.capture.monitor.stall_writer import StallWriter
 from stepscope.runfolder.stall_frames import is_idle, routine
 from stepscope.runfolder.stalls import Frame, Stall, read_stall, stall_files
 
+pytestmark = pytest.mark.heavy
+
 JOB = JOBS / "hangs.py"
 
 
@@ -81,7 +83,6 @@ def test_a_hang_is_followed_through_a_subgroup_and_a_receive_to_its_line(tmp_pat
     assert "1. The job hangs" in text and "did not arrive" in text and "Stack of rank 2" in text
 
 
-@pytest.mark.heavy
 def test_a_rank_that_holds_the_gil_is_named_with_its_line(tmp_path):
     with running("gil", tmp_path, 3):
         wait_for(lambda: len(records(tmp_path)) == 2 and gil_stacks(tmp_path))
@@ -91,7 +92,6 @@ def test_a_rank_that_holds_the_gil_is_named_with_its_line(tmp_path):
     assert "GIL" in finding["evidence"] and "gloo:all_reduce" in finding["evidence"]
 
 
-@pytest.mark.heavy
 def test_a_rank_without_a_dump_is_named(tmp_path):
     with running("frozen", tmp_path, 3):
         wait_for(lambda: len(records(tmp_path)) == 2)
@@ -100,7 +100,6 @@ def test_a_rank_without_a_dump_is_named(tmp_path):
     assert "Rank 2 left no dump" in finding["evidence"]
 
 
-@pytest.mark.heavy
 def test_a_rank_with_fewer_batches_is_said_to_have_left_the_loop(tmp_path):
     with running("short", tmp_path, 3):
         wait_for(lambda: len(records(tmp_path)) == 2)
@@ -109,7 +108,6 @@ def test_a_rank_with_fewer_batches_is_said_to_have_left_the_loop(tmp_path):
     assert "Rank 2 had left the loop" in finding["evidence"] and "uneven" in finding["advice"]
 
 
-@pytest.mark.heavy
 def test_the_evidence_is_written_before_a_short_timeout(tmp_path):
     with running("timeout", tmp_path, 3) as processes:
         processes[1].wait(150)
@@ -119,7 +117,6 @@ def test_the_evidence_is_written_before_a_short_timeout(tmp_path):
     assert "read_shard" in finding["where"] and "gloo:all_reduce #6 of group 1" in finding["evidence"]
 
 
-@pytest.mark.heavy
 def test_ranks_that_recover_have_stalled_and_the_stacks_do_without_the_recorder(tmp_path):
     with running("stall", tmp_path, 3, TORCH_FR_BUFFER_SIZE="0") as processes:
         wait_for(lambda: len(records(tmp_path)) == 3)

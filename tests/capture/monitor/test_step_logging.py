@@ -141,6 +141,7 @@ def test_the_profilers_own_time_is_apart_and_its_steps_are_flagged(tmp_path, spe
     assert flagged[Flag.DISTURBED] == [5, 6, 11, 12]
 
 
+@pytest.mark.heavy
 def test_collections_memory_and_recompiles_land_in_their_steps(tmp_path):
     torch.compiler.reset()
     compiled, kept = torch.compile(lambda x: x + 1, backend="eager", dynamic=False), []
@@ -164,6 +165,7 @@ def test_collections_memory_and_recompiles_land_in_their_steps(tmp_path):
     assert not {"stepscope-monitor", "stepscope-steplog"} & set(threads.names.values())
 
 
+@pytest.mark.heavy
 def test_samples_give_a_loop_without_marks_its_phases_and_places(tmp_path):
     class Corpus(list):
         def __getitem__(self, index):
@@ -209,6 +211,7 @@ def test_sampling_keeps_no_variable_alive_and_draws_no_random_number(tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.heavy
 def test_losses_and_graphs_are_the_same_with_the_monitor_on_and_off(tmp_path, compiled):
     collect = torch.compiler.disable(lambda: gc.collect(0))
 
@@ -251,6 +254,7 @@ def test_storage_that_hangs_holds_up_neither_steps_nor_figures(tmp_path, monkeyp
     assert sum(row.steps for row in log_of(tmp_path).rows()) == 12_001
 
 
+@pytest.mark.heavy
 def test_an_unwritable_folder_is_said_once_and_the_log_follows_when_it_can(tmp_path, caplog):
     (tmp_path / "blocked").touch()
     with Profiler(tmp_path / "blocked" / "run", None) as profiler:

@@ -1,4 +1,4 @@
-"""A double of torch_npu, for machines without an NPU. test_ascend.py checks it against the real library."""
+"""A double of torch_npu, for machines without an NPU. test_ascend_backend.py checks it against the real library."""
 
 from types import SimpleNamespace
 
