@@ -40,7 +40,7 @@ def _parts(scratch, device):
     # Most tests wait for processes to start, so they share the device. That can fail one that times it.
     pytest = ["-m", "pytest", "-m", "gpu", "tests/gpu", "-q", "--tb=short", "-o", f"cache_dir={scratch / 'pytest'}"]
     workers = max(1, min(8, (os.cpu_count() or 1) // 2))
-    yield Part("tests", [*pytest, "-n", workers, f"--basetemp={scratch / 'tests'}"], 150)
+    yield Part("tests", [*pytest, "-n", workers, "--dist=loadscope", f"--basetemp={scratch / 'tests'}"], 150)
     alone = [*pytest, "-n", 1, "--last-failed", f"--basetemp={scratch / 'tests-alone'}"]
     yield Part("tests-alone", alone, 50, repeats="tests")
 

@@ -75,7 +75,7 @@ def test_a_host_far_ahead_has_the_devices_step(index):
     assert time["breakdown_ms"]["compute"] > 0.9 * right
 
 
-@pytest.mark.parametrize(("index", "name"), enumerate(["fp32", "amp"]))
+@pytest.mark.parametrize(("index", "name"), [(0, "fp32"), (1, "amp")])
 def test_the_t4_is_input_bound_in_either_precision(index, name):
     result, right = report(f"t4-amp-pair/{name}.json.gz"), about("t4-amp-pair")["computed"]
     steps = result["ranks"][0]["steps"]

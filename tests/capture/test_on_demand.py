@@ -163,3 +163,15 @@ def test_a_generator_is_captured_whole_and_marked_item_by_item(tmp_path):
     calls = {name: row["calls"] for name, row in operators_of(tmp_path).items()}
     names = ("whole", "item", "aten::neg", "whole async", "async item", "aten::cos")
     assert [calls[name] for name in names] == [1, 3, 1, 1, 3, 2]
+
+
+def test_a_stop_from_another_thread_waits_for_the_end_of_the_step(tmp_path):
+    def stop_from_elsewhere():
+        threading.Thread(target=profiler.stop_capture).start()
+        time.sleep(0.15)
+        with mark("still recorded"):
+            pass
+
+    profiler = Profiler(tmp_path, "1:", backend=Diary())
+    loop(profiler, 4, actions={2: stop_from_elsewhere})
+    assert captures(tmp_path) == [("complete", [1, 2])]

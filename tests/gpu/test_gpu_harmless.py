@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 class TestBehaviours(Behaviours):
     device, seeds = "cuda", ("0", "1")
+    singles = ("move@9", "move@11", "fork@15", "join_all@13", "warn_in_backward@3", "evaluate@11")
     more_mb = 1000  # CUPTI's own
 
 

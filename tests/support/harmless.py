@@ -59,6 +59,7 @@ def assert_same(alone, profiled, more_mb):
 class Behaviours:
     device = "cpu"
     seeds = tuple(map(str, range(16)))
+    singles = tuple(SINGLE)
     more_mb = MORE_MB
 
     @pytest.fixture(scope="class")
@@ -66,10 +67,13 @@ class Behaviours:
     def jobs(cls, tmp_path_factory):
         """What each did alone, and under stepscope, and the folder of the latter."""
         folder = tmp_path_factory.mktemp("behaviours")
-        alone, profiled = alone_and_profiled(folder, cls.device, [*SINGLE, *cls.seeds])
+        alone, profiled = alone_and_profiled(folder, cls.device, [*cls.singles, *cls.seeds])
         return {seed: (alone[seed], profiled[seed], own_folder(folder / "run", profiled[seed])) for seed in alone}
 
-    @pytest.mark.parametrize("seed", SINGLE)
+    def pytest_generate_tests(self, metafunc):
+        if "seed" in metafunc.fixturenames:
+            metafunc.parametrize("seed", self.singles)
+
     def test_each_behaviour_has_its_own_outcome_and_a_window_is_still_recorded(self, jobs, seed):
         alone, profiled, folder = jobs[seed]
         assert_same(alone, profiled, self.more_mb)

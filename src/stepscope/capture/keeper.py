@@ -23,6 +23,7 @@ from stepscope.capture.ranks import Identity
 from stepscope.capture.recording import Recording
 from stepscope.capture.roster import Roster
 from stepscope.capture.schedule import Plan
+from stepscope.capture.threads import is_interruption
 from stepscope.capture.window_guard import Cut
 from stepscope.runfolder.manifest import CaptureRecord
 
@@ -148,7 +149,7 @@ class WindowKeeper(Guarded):
         """Save what there is, and let the rest of the window pass unrecorded."""
         if (recording := self._recording) is None:
             return
-        recording.backend.in_mid_step = recording.in_step and (cut.retry or cut.reason is not None)
+        recording.backend.in_mid_step = (recording.in_step or is_interruption()) and cut != Cut(None)
         try:
             if cut.retry and not recording.started:
                 self._drop_warm_up()

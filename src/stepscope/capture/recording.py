@@ -102,7 +102,7 @@ class Recording:
     def begin_range(self, range: Range) -> object:
         """Return a token for `end_range`."""
         token = object()
-        if self.cut is not None and self.live and threading.get_ident() == self.thread:
+        if self.cut is not None and self._must_close() and self.live and threading.get_ident() == self.thread:
             self._close()
         if self.live:
             try:
@@ -157,9 +157,13 @@ class Recording:
             with optional():
                 self.backend.after_fork()
 
+    def _must_close(self) -> bool:
+        """A capture that is whole wherever it stops can wait for the end of the step."""
+        return self.cut is not None and (self.cut != Cut(None) or not self.plan.open_ended)
+
     def _on_look(self, cut: Cut | None) -> None:
         self.cut = self.cut or cut
-        if self.cut is not None and not self.over:
+        if self._must_close() and not self.over:
             main_thread.call_soon(self.thread, self._close)
 
     def _stopped_early(self) -> str | None:

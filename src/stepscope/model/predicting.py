@@ -84,9 +84,11 @@ def predict(model: Model, edits: Edits) -> Prediction:
         (shares(each, each.entries.ns, scale.what)[1] for each in ledgers for scale in edits.scales), default=0
     )
     slowest = max(steps.values(), key=lambda own: own[:, 0].mean())
-    saved = slowest[:, 0] - slowest[:, len(_READINGS)]
-    scatter = saved.std(ddof=1) / math.sqrt(len(saved)) if len(saved) > 1 else 0
-    doubt = math.hypot(2 * sampling, 2 * scatter, (_LEAST_DOUBT + error) * savings[0])
+    # Where a fix takes out most of the step, what is left is known better than what goes.
+    edited = slowest[:, len(_READINGS)]
+    spread = min(edited.std(ddof=1), (slowest[:, 0] - edited).std(ddof=1)) if len(edited) > 1 else 0
+    at_stake = min(abs(savings[0]), 2 * (step_ns - savings[0]))
+    doubt = math.hypot(2 * sampling, 2 * spread / math.sqrt(len(edited)), (_LEAST_DOUBT + error) * at_stake)
     low, high = step_ns - savings.max() - doubt, step_ns - savings.min() + doubt
     if all(scale.factor <= 1 for scale in edits.scales) and not edits.balance and not edits.like_peers:
         high = min(high, step_ns)
