@@ -195,5 +195,6 @@ def test_a_pool_works_from_an_unguarded_script_with_torch_and_a_thread(tmp_path)
 def test_analyse_reduces_each_rank_once_for_all_its_results(tmp_path, reduced, monkeypatch):
     monkeypatch.setattr(reducing, "keep", lambda *_: None)
     tree, out = write_ranks(tmp_path / "tree", 2), tmp_path / "out"
-    (outcome,) = process(find_jobs(tree, (), out)[0], tree, out, {"text", "db"}, InProcess(), lambda *_: None)
+    jobs, _ = find_jobs(tree, (), out)
+    (outcome,) = process(jobs, tree, out, {"text", "db"}, False, None, InProcess(), lambda *_: None)
     assert not outcome.failed and len(os.listdir(out)) == 5 and reduced == [0, 1]
