@@ -10,6 +10,10 @@ from stepscope.report.report import Report, StepReport
 from stepscope.report.steplog import ALL_DISTURBED, LoggedTime
 from stepscope.trace.notices import numbered
 
+_MOST_LOST = 0.25
+"""Of a step that may pass for healthy."""
+_LEAST_NAMED = 0.05
+
 
 def on_devices(report: Report) -> str:
     """To follow the ranks. Empty if no device has a name."""
@@ -24,6 +28,21 @@ def complete_steps(report: Report) -> str:
 def remark(step: StepReport) -> str:
     """To follow a step's number."""
     return {"complete": "", "warm_up": " (warm-up)"}.get(step.state, " (incomplete)")
+
+
+def unexplained_loss(report: Report) -> str | None:
+    """For a report without findings, whose device spends much of the step on other things than computing."""
+    parts = report.step_time.breakdown_ms if report.step_time else {}
+    total = sum(parts.values())
+    if "compute" not in parts or total - parts["compute"] <= _MOST_LOST * total:
+        return None
+    lost = {
+        "is idle": sum(ms for name, ms in parts.items() if name.startswith("idle")),
+        "only communicates": parts.get("exposed_comm", 0),
+        "only copies": parts.get("exposed_copy", 0),
+    }
+    shares = [f"{what} for {ms / total:.0%}" for what, ms in lost.items() if ms >= _LEAST_NAMED * total]
+    return f"The device {' and '.join(shares)} of the step, and no cause was established"
 
 
 def has_uneven_steps(report: Report) -> bool:

@@ -120,7 +120,9 @@ def _verdict(report: Report, unit: str) -> list[RenderableType]:
     checked = unchecked.pop(None, "")
     if not report.findings:
         parts.append(Text())
-        if checked:
+        if checked and (loss := glance.unexplained_loss(report)):
+            parts.append(Text.assemble((f"{loss}.", "bold yellow"), f" Checked: {checked}."))
+        elif checked:
             parts.append(Text.assemble(("No finding.", "bold"), f" Checked: {checked}."))
     for note in (note for check in report.checks for note in check.notes):
         parts += [Text(), Text.assemble(("Note: ", "bold"), plain(note))]

@@ -53,7 +53,7 @@ def verdict(report: Report, sections: list[Section]) -> dict[str, Any]:
     several = max(report.world_size or 0, ranks) > 1
     alarms = {each.kind: each.message for each in reversed(report.warnings) if each.kind in _ALARMING}
     return {
-        "headline": _headline(report.findings, bool(checked)),
+        "headline": _headline(report, bool(checked)),
         "alarms": list(alarms.values()),
         "scope": _scope(report),
         "tiles": [tile for tile in (_step_time(report), _mfu(report), _rate(report), _memory(report)) if tile],
@@ -92,10 +92,10 @@ def card(finding: Finding, *, several_ranks: bool) -> dict[str, Any]:
     }
 
 
-def _headline(findings: list[Finding], checked: bool) -> str:
-    if not findings:
-        return "No finding" if checked else "Too little was recorded for a verdict"
-    first = findings[0]
+def _headline(report: Report, checked: bool) -> str:
+    if not report.findings:
+        return (glance.unexplained_loss(report) or "No finding") if checked else "Too little was recorded for a verdict"
+    first = report.findings[0]
     timed = first.cost_bytes is None and first.kind not in hang.KINDS
     return first.title + (f": up to {first.cost_share:.0%} to gain" if timed else "")
 
