@@ -42,6 +42,12 @@ def test_periods_and_their_parts(folder, side):
     assert (idle, parts["exposed_copy"]) == within
 
 
+def test_loading_between_the_ranges_is_a_wait_for_data():
+    first = report("nsys-unet-loader-pair/before.sqlite")["findings"][0]
+    saved = about("nsys-unet-loader-pair")["computed"]["workers_saving_ms"]
+    assert first["kind"] == "input_bound" and saved < first["cost_ms"] < 1.1 * saved
+
+
 def test_the_copies_of_every_step_are_one_place():
     finding = only(report("nsys-unet-loader-pair/after.sqlite"), "slow_copy")
     assert finding["where"].endswith("data copy in N") and "2 calls a step, moving 576 MiB" in finding["evidence"]

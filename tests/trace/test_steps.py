@@ -111,7 +111,7 @@ def test_the_layers_and_micro_batches_of_one_step_are_not_steps(trace, body):
     assert found(report) == ("whole", 1) and "no_steps" in kinds(report)
 
 
-@pytest.mark.parametrize(("name", "numbers"), [("pass {}", [3, 4, 5]), ("blocks.{}", [0])])
+@pytest.mark.parametrize(("name", "numbers"), [("pass {}", [3, 4, 5]), ("blocks.{}", [0]), ("encoder_{}", [0])])
 def test_ranges_that_count_up_are_steps_unless_they_count_layers(trace, name, numbers):
     line = Timeline()
     for number in (3, 4, 5):
@@ -141,10 +141,99 @@ def test_a_trace_cut_in_the_middle_of_steps_counts_only_whole_ones(trace):
     ("first", "call", "state"), [(0, "x", "warm_up"), (9, "cuModuleLoadData", "warm_up"), (9, "x", "complete")]
 )
 def test_one_off_costs_are_left_out_of_the_steady_step(trace, first, call, state):
-    later = [step(first + n, 4000 + 1000 * n, 1000) for n in range(1, 4)]
-    report = report_of(trace([step(first, 0, 5000), event("cuda_runtime", call, 10, 4000), *later]))
-    assert steps_in(report)[0] == (first, 5000, state)
-    assert report["step_time"]["mean_ms"] == (1 if state == "warm_up" else 2)
+    later = [step(first + n, 400_000 + 100_000 * n, 100_000) for n in range(1, 4)]
+    report = report_of(trace([step(first, 0, 500_000), event("cuda_runtime", call, 10, 400_000), *later]))
+    assert steps_in(report)[0] == (first, 500_000, state)
+    assert report["step_time"]["mean_ms"] == (100 if state == "warm_up" else 200)
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "call", "left_out"),
+    [
+        ((9, 1, 1, 1), "x", 0),
+        ((1, 20, 1, 1, 1), "x", 0),
+        ((9, 1, 1, 1), "cudaMalloc", 1),
+        ((900, 300, 9, 9, 9), "x", 2),
+    ],
+)
+def test_a_few_milliseconds_of_noise_are_no_warm_up(trace, times_ms, call, left_out):
+    steps = [step(n, 1000 * sum(times_ms[:n]), 1000 * ms) for n, ms in enumerate(times_ms)]
+    report = report_of(trace([*steps, event("cuda_runtime", call, 10, 400)]))
+    assert report["step_time"]["count"] == len(times_ms) - left_out
+
+
+def test_the_first_step_does_not_gain_the_time_by_which_each_steps_work_outlasts_its_host(trace):
+    events = [
+        each
+        for n in range(3)
+        for each in (
+            step(n + 5, 1000 * n, 1000),
+            launch(n + 1, 1000 * n + 400),
+        )
+    ]
+    work = [kernel("gemm", 1000 * n + 450, 620, n + 1) for n in range(3)]
+    assert [us for _, us, _ in steps_in(report_of(trace(events + work)))] == [1000] * 3
+
+
+@pytest.mark.parametrize("after", [1, 4])
+def test_the_batches_of_an_evaluation_are_not_the_steps_of_a_training_run(trace, after):
+    line = Timeline()
+    for number in range(5):
+        train(line)
+        for batch in range(3 * (number == after)):
+            line.inside(f"batch {batch}", lambda: infer(line), "user_annotation")
+    report = report_of(trace(line.events))
+    assert (found(report)[0], len(steps_in(report))) == ("optimizer", 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "origin", "count"),
+    [("batch_{micro}", "optimizer", 4), ("batch", "optimizer", 4), ("step {n}", "range", 12)],
+)
+def test_micro_batches_are_steps_only_if_the_job_counts_them_so(trace, name, origin, count):
+    line = Timeline()
+    for n in range(12):
+        line.inside(name.format(n=n, micro=n % 3), lambda: infer(line), "user_annotation")
+        line.events.append(backward("MmBackward0", line.now - 3, 1, 1))
+        if n % 3 == 2:
+            line.think(50, UPDATE, "user_annotation")
+    report = report_of(trace(line.events))
+    assert (found(report)[0], len(steps_in(report))) == (origin, count)
+
+
+def test_epochs_are_not_steps(trace):
+    line = Timeline()
+    for epoch in range(3):
+        line.inside(f"epoch {epoch}", lambda: [(line.copy(40), infer(line)) for _ in range(8)], "user_annotation")
+    assert len(steps_in(report_of(trace(line.events)))) == 24
+
+
+@pytest.mark.parametrize(
+    ("between", "uploads", "kind"),
+    [(None, True, "input_bound"), ("logging", True, "slow_host_code"), (None, False, "slow_host_code")],
+)
+def test_a_silent_wait_before_a_range_that_uploads_a_batch_is_loading(trace, between, uploads, kind):
+    def body():
+        if uploads:
+            line.copy(40)
+        infer(line)
+
+    def epoch():
+        for number in range(10, 15):
+            line.think(20_000, between, "user_annotation")
+            line.inside(f"step {number}", body, "user_annotation")
+
+    line = Timeline()
+    line.inside("epoch", epoch, "user_annotation")
+    (finding,) = report_of(trace(line.events))["findings"]
+    assert (finding["kind"], finding["cost_ms"]) == (kind, pytest.approx(20, rel=0.01))
+
+
+@pytest.mark.parametrize(("work_us", "says"), [(400, "The device is idle for 60% of the step"), (990, "No finding")])
+def test_an_idle_device_does_not_read_as_healthy(trace, work_us, says):
+    events = [each for n in range(3) for each in (step(n + 5, 1000 * n, 1000), kernel("k", 1000 * n, work_us, n + 1))]
+    report = stepscope.load(trace(events)).report()
+    assert says in report.to_text() and says in report.to_html()
 
 
 def rollouts():

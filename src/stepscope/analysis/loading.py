@@ -13,6 +13,8 @@ from stepscope.trace.frames import FRAME, is_plumbing, readable
 from stepscope.trace.intervals import Ints
 from stepscope.trace.schema import PHASES
 
+UNMARKED = "between the steps' ranges, before the batch is copied to the device"
+
 
 @dataclass(frozen=True)
 class Loading:
@@ -23,12 +25,14 @@ class Loading:
 
 
 def describe_loading(arrays: Arrays) -> Loading | None:
-    """None if the training thread has no data ranges."""
+    """None if the training thread has no data phase."""
     time_ns = arrays.phases.spans("data").total
     if not time_ns:
         return None
     host = arrays.host
     rows = host.rows(lambda sort: sort.role == "data")
+    if not len(rows):
+        return Loading(UNMARKED, None, time_ns)
     totals = Counter[tuple[str, str, str | None]]()
     for sort, ns in _by_sort(host, rows[arrays.phases.at(host.start[rows]) == PHASES.index("data")]):
         totals[sort.kind, sort.name, sort.loader] += ns

@@ -107,7 +107,7 @@ def with_device_edges(arrays: Arrays) -> Arrays:
     earlier = (work.step < 0) & np.where(work.correlation > 0, work.correlation < first_id, work.start < first_start)
     first, states = int(work.end[earlier].max(initial=steps.host_start[0])), steps.states
     lag, ends = ends[0] - steps.host_end[0], np.maximum.accumulate(ends)
-    if not earlier.any() and ends[0] - first > _AHEAD * (steps.host_end[0] - first):
+    if not earlier.any() and lag:
         # The trace may lack that work. The step before is then taken to have ended as far behind its host as the first,
         # but before the host had waited for it.
         host = arrays.host
@@ -148,7 +148,9 @@ def measure_steps(
     in_operator = (parents >= 0) & events.values(lambda sort: sort.kind == "operator", parents, np.bool_)
     restarting = set(steps.at(events.start[signs[~in_operator]]).tolist())
     breakdowns = _break_down(host, device, steps)
-    warm_up = count_warm_up(arrays, [each.total_ns - each.input_stall_ns for each in breakdowns])
+    # A wait that is only inferred to be loading may as well be a one-off cost.
+    declared = events.any(lambda sort: sort.role == "data")
+    warm_up = count_warm_up(arrays, [each.total_ns - declared * each.input_stall_ns for each in breakdowns])
     return [
         Step(
             number=number,

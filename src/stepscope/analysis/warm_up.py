@@ -11,12 +11,15 @@ from stepscope.trace.intervals import Ints
 _MOST_STEPS = 3
 """A compiled model is traced, run, and then recorded as a graph."""
 NOTABLE_SHARE = 0.1
+_NOISE_NS = 50_000_000
+"""A busy machine can hold any step up for a few of its time slices."""
 
 
 def count_warm_up(arrays: Arrays, times_ns: list[int]) -> int:
     """How many of the first steps are unlike all that follow. `times_ns` lack the waits for data, which come in bursts.
 
-    Such a step compiles or loads code, as no later one does; or the run begins here, and it takes twice as long as any.
+    Such a step compiles or loads code, as no later one does. Or the run begins here, and it takes twice as long as any,
+    by more than noise unless the allocator is seen to fill its cache.
     """
     steps, times = arrays.steps, np.array(times_ns, np.int64)
     complete = np.array([state == "complete" for state in steps.states], np.bool_)
@@ -24,7 +27,9 @@ def count_warm_up(arrays: Arrays, times_ns: list[int]) -> int:
         later = index + 1 + np.flatnonzero(complete[index + 1 :])
         if len(later) <= index or times[index] <= (1 + NOTABLE_SHARE) * np.median(times[later]):
             continue
-        if steps.numbers[0] <= 1 and len(later) > 1 and times[index] > 2 * times[later].max():
+        longest = times[later].max()
+        is_long = steps.numbers[0] <= 1 and len(later) > 1 and times[index] > 2 * longest
+        if is_long and (times[index] > longest + _NOISE_NS or one_off_ns(arrays, Sort.ALLOCATOR)[index]):
             return index + 1
         one_off = one_off_ns(arrays)
         if one_off[index] > NOTABLE_SHARE * times[index] and not one_off[later].any():
@@ -32,8 +37,8 @@ def count_warm_up(arrays: Arrays, times_ns: list[int]) -> int:
     return 0
 
 
-def one_off_ns(arrays: Arrays) -> Ints:
-    """How long the host spent, in each step, compiling and loading device code."""
+def one_off_ns(arrays: Arrays, sorts: Sort = Sort.COMPILE | Sort.SET_UP) -> Ints:
+    """How long the host spent, in each step, in calls of these sorts: compiling and loading device code."""
     host, steps = arrays.host, arrays.steps
-    spans = host.spans(host.where(lambda sort: sort_of(sort.kind, sort.name) & (Sort.COMPILE | Sort.SET_UP)))
+    spans = host.spans(host.where(lambda sort: sort_of(sort.kind, sort.name) & sorts))
     return spans.within(steps.host_start, steps.host_end)

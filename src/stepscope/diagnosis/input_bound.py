@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from stepscope.analysis.job import Job
+from stepscope.analysis.loading import UNMARKED
 from stepscope.analysis.pairing import JobStep, job_step_ns, pair_steps
 from stepscope.analysis.ranks import RankFigures
 from stepscope.analysis.steps import Step, runs_ahead
@@ -158,6 +159,11 @@ def _evidence(figures: RankFigures, steps: list[Step], cost: float, *, several_r
         text += f" This leaves out {numbered('step', left_out)}, as a one-off or not shared by all ranks."
     elif len(steps) == 1 and steps[0].restarts_loader:
         text += " This step begins a pass over the data, which may happen only once an epoch."
+    if figures.loading and figures.loading.where == UNMARKED:
+        text += (
+            " No loader is in the trace, so this includes any logging or saving between those ranges; a range named "
+            '"data" around the fetch tells them apart.'
+        )
     if not on_device and figures.device != "cpu":
         text += " The trace has no device activity; if the job uses a device, its work may hide some of this."
     return text

@@ -16,6 +16,7 @@ from stepscope.trace.phases import find_phases
 from stepscope.trace.schema import PHASES
 from stepscope.trace.steps.finding import Clues, find_steps, marked_steps
 from stepscope.trace.steps.tiling import CUT_OFF, EMPTY, ORIGINS, Tiles
+from stepscope.trace.unmarked_loading import unmarked_loading
 
 Columns = dict[str, Ints]
 """By column name. -1 stands for NULL, and a phase, state, origin or module is its index."""
@@ -45,7 +46,8 @@ def link(
         steps = marked_steps(host) if clues is None else find_steps(host, launch, clues)
         anchored = len(steps.anchor) and steps.anchor[0] >= 0
         training = host.thread == host.thread[steps.anchor[0]] if anchored else host.training_thread()
-        phases = find_phases(host, parent, training, steps.start)
+        loading = Spans.of() if clues is None else unmarked_loading(host, launch, training, steps, clues)
+        phases = find_phases(host, parent, training, steps.start, loading)
 
         ids = np.where(steps.anchor >= 0, pick(host.id, steps.anchor), -2 - np.arange(len(steps.anchor)))
         step_id = pick(ids, locate(steps.start, steps.end, host.start))

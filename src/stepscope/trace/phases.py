@@ -9,15 +9,15 @@ from stepscope.trace.intervals import Flags, Ints, Spans, listed
 from stepscope.trace.nesting import climb
 
 
-def find_phases(host: HostArrays, parent: Ints, training: Flags, step_starts: Ints) -> dict[str, Spans]:
+def find_phases(host: HostArrays, parent: Ints, training: Flags, step_starts: Ints, loading: Spans) -> dict[str, Spans]:
     """Return disjoint spans for data, backward, forward and optimizer, in this order of precedence.
 
     A module that transforms samples is data, recomputation is backward, and an optimizer's closure is
     forward and backward. Where no range declares forward or backward, each runs from its first
-    operator to its last.
+    operator to its last. `loading` is data that no range declares.
     """
     operator = host.is_kind("operator")
-    data = host.spans(training & host.has_role("data"))
+    data = host.spans(training & host.has_role("data")) | loading
     optimizer = host.spans(training & host.has_role("optimizer"))
     declared_forward = host.spans(training & host.has_role("forward"))
     declared_backward = host.spans(training & host.has_role("backward") & ~operator)

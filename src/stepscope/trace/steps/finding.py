@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -88,18 +89,12 @@ class _Search(Loop):
 
     def by_name(self) -> Tiles | None:
         """Ranges that are called steps, iterations or batches. Of several such sets, the one that takes most time."""
-        found = self._ranges(names.is_step_name)
+        found = filter(self._agrees_with_updates, self._ranges(names.is_step_name))
         # Alone, it may as well be the optimizer's step or the loader's batch.
         return next((self._of_ranges("range", rows) for rows in found if len(rows) > 1 or self._holds_most(rows)), None)
 
     def by_optimizer(self) -> Tiles | None:
-        """A step ends with the last update that follows a backward pass."""
-        host, rows = self._host, self._updates
-        passes = np.sort(host.start[host.has_role("backward")])
-        between = passes if len(passes) else self._events.start
-        is_last = np.searchsorted(between, host.start[rows[1:]]) > np.searchsorted(between, host.end[rows[:-1]])
-        rows = np.append(rows[:-1][is_last], rows[-1:])
-        return self._cut("optimizer", rows, host.end[rows])
+        return self._cut("optimizer", self._last_updates, self._host.end[self._last_updates])
 
     def by_loader(self) -> Tiles | None:
         """A step begins with a fetch. Those before a single update are its micro-batches."""
@@ -115,7 +110,7 @@ class _Search(Loop):
             return None
         signs = self._signs()
         cuts = find_cycle(events, signs)
-        for rows in self._ranges(lambda name: not names.counts_parts(name)):
+        for rows in self._ranges(names.may_count_steps):
             start, end = self._host.start[rows], self._host.end[rows]
             in_each_cycle = cuts is not None and abs(len(rows) - len(cuts)) <= 1
             in_one_pass = signs.passes.within(start[:1], end[-1:])[0] == end[-1] - start[0]
@@ -135,6 +130,29 @@ class _Search(Loop):
         start = host.start[rows].min() if (self._launch >= 0).any() else start
         anchor = np.append(rows[self._training[rows]], -1)[:1]
         return tile_ranges("whole", anchor, as_ints([0]), as_ints([start]), as_ints([end]))
+
+    @cached_property
+    def _last_updates(self) -> Ints:
+        """A step ends with the last update that follows a backward pass."""
+        host, rows = self._host, self._updates
+        passes = np.sort(host.start[host.has_role("backward")])
+        between = passes if len(passes) else self._events.start
+        is_last = np.searchsorted(between, host.start[rows[1:]]) > np.searchsorted(between, host.end[rows[:-1]])
+        return np.append(rows[:-1][is_last], rows[-1:])
+
+    def _agrees_with_updates(self, rows: Ints) -> bool:
+        """An evaluation has its batches where nothing is updated. Micro-batches come several to an update.
+
+        Ranges that count on across the updates are what the job itself calls its steps.
+        """
+        host = self._host
+        if len(updates := self._last_updates) < 2:
+            return True
+        between = np.diff(np.searchsorted(host.start[rows], host.start[updates]))
+        holds = host.spans(rows).holds(host.start[updates]).any()
+        if not holds and 2 * np.count_nonzero(between) < len(between):
+            return False
+        return bool(np.median(between) < 2) or self._numbers(rows) is not None
 
     def _cut(self, origin: str, rows: Ints, times: Ints) -> Tiles | None:
         """Where several optimizers or loaders take turns, a step is one turn of each."""

@@ -32,6 +32,10 @@ class Work:
     def is_kind(self, kind: str) -> Flags:
         return np.asarray(self.kind == DEVICE_KINDS.index(kind), np.bool_)
 
+    def uploads(self, texts: Mapping[int, str]) -> Flags:
+        keys = np.unique(self.name).tolist()
+        return listed(self.name, as_ints([key for key in keys if copy_direction(texts[key]) == "to the device"]))
+
 
 class Loop:
     def __init__(self, host: HostArrays, launch: Ints, work: Work, texts: Mapping[int, str]) -> None:
@@ -116,13 +120,12 @@ class Loop:
         known = (self._launch >= 0) | (self._events.row[0] < 0)
         kernels = {key: self._names[key] for key in np.unique(work.name).tolist()}
         updating = as_ints([key for key, name in kernels.items() if classify(name).family == "optimizer"])
-        copying = as_ints([key for key, name in kernels.items() if copy_direction(name) == "to the device"])
         parts = [key for key, name in self._mark_names.items() if name in self._places and names.counts_parts(name)]
         numbered = self._marks[listed(host.name[self._marks], as_ints(parts))]
         keys, counts = np.unique(self._events.key[np.isin(self._events.row, numbered)], return_counts=True)
         return Signs(
             updates=np.sort(np.append(host.start[self._updates], times[known & listed(work.name, updating)])),
-            batches=np.sort(np.append(host.start[host.has_role("data")], times[known & listed(work.name, copying)])),
+            batches=np.sort(np.append(host.start[host.has_role("data")], times[known & work.uploads(self._names)])),
             passes=host.spans((host.has_role("forward") | host.has_role("backward")) & ~host.is_kind("operator")),
             parts=self._events.start[self._events.key == keys[counts.argmax()]] if len(keys) else as_ints([]),
         )

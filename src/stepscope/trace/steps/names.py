@@ -16,7 +16,7 @@ STEP_NAME = (
 
 _NUMBER = re.compile(r"([0-9]+)")
 _TRAILING_NUMBER = re.compile(r"[ _#:=\[(-]*[0-9]+(?: ?/ ?[0-9]+)?[\])]?$")
-_PART_OF_A_STEP = re.compile(r"(?i)layer|block|expert|bucket|stage|chunk|micro|shard|\.[0-9]")
+_PART_OF_A_STEP = re.compile(r"(?i)layer|block|(en|de)coder|expert|bucket|stage|chunk|micro|shard|\.[0-9]")
 
 
 def is_step_name(name: str) -> bool:
@@ -26,6 +26,10 @@ def is_step_name(name: str) -> bool:
 def counts_parts(name: str) -> bool:
     """Whether the number in a name is that of a part of the model or of the batch."""
     return _PART_OF_A_STEP.search(name) is not None
+
+
+def may_count_steps(name: str) -> bool:
+    return not counts_parts(name) and "epoch" not in name.lower()
 
 
 def places(names: Iterable[str]) -> dict[str, str]:
