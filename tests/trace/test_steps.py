@@ -2,7 +2,7 @@
 
 import pytest
 from support import LOADER, backward, cli, event, kernel, kinds, label, launch, op, report_of, step, write
-from support.device import Timeline, only, steps_of
+from support.device import Timeline, only, pace_ms, steps_of
 
 import stepscope
 
@@ -199,6 +199,23 @@ def test_micro_batches_are_steps_only_if_the_job_counts_them_so(trace, name, ori
             line.think(50, UPDATE, "user_annotation")
     report = report_of(trace(line.events))
     assert (found(report)[0], len(steps_in(report))) == (origin, count)
+
+
+@pytest.mark.parametrize("uploads", [False, True])
+@pytest.mark.parametrize("waits", [False, True])
+def test_each_replay_of_a_graph_is_a_step(trace, uploads, waits):
+    def replay(line):
+        if uploads:
+            line.copy(10, blocking=False)
+        line.enqueue(300, "lookup", "cudaGraphLaunch")
+        number = line.events[-1]["args"]["correlation"]
+        line.events += [kernel(f"k{at % 7}", line.free[7] + 50 * at, 50, number) for at in range(30)]
+        line.free[7] += 1500
+        if waits:
+            line.sync()
+
+    report = report_of(trace(without(steps_of(replay, 8))))
+    assert len(steps_in(report)) == 8 and report["step_time"]["mean_ms"] == pytest.approx(pace_ms(replay), rel=0.02)
 
 
 def test_epochs_are_not_steps(trace):

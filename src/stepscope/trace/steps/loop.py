@@ -104,7 +104,8 @@ class Loop:
         np.maximum.at(end, before[between], host.end[waits[between]])
         opens = int(host.start[self._training].min())
         edges = opens, int(host.start[calling].max(initial=opens))
-        return Sequence(start, end, key[rows], counted, rows, anchors[rows], *edges)
+        replayed = len(calls) - int(np.count_nonzero(np.bincount(calls)))
+        return Sequence(start, end, key[rows], counted, rows, anchors[rows], *edges, replayed)
 
     def _lasting(self) -> Flags:
         """Ranges around the whole loop, such as an epoch's, are no events of a step."""

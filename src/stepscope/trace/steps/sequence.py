@@ -39,9 +39,15 @@ class Sequence:
     opens: int
     closes: int
     """Times at which the recording is known to have been on."""
+    replayed: int = 0
+    """How many more pieces of device work there are than launches, as one launch replays a whole graph."""
 
     def __len__(self) -> int:
         return len(self.start)
+
+    @property
+    def shortest_cycle(self) -> float:
+        return _LEAST_EVENTS * len(self) / (len(self) + self.replayed)
 
     def before(self, times: Ints) -> Ints:
         """How many events begin before each time."""
@@ -122,7 +128,7 @@ def _cycles(events: Sequence, symbol: Ints) -> Iterator[Cycle]:
     counts = np.bincount(symbol[positions])
     positions = positions[np.argsort(symbol[positions].astype(np.min_scalar_type(len(counts))), kind="stable")]
     stops = np.cumsum(counts)
-    repeated = np.flatnonzero((counts > 1) & (counts * _LEAST_EVENTS <= len(events)))
+    repeated = np.flatnonzero((counts > 1) & (counts * events.shortest_cycle <= len(events)))
     reach = positions[stops[repeated] - 1] - positions[stops[repeated] - counts[repeated]]
     ranked = repeated[np.lexsort((-reach, counts[repeated]))]
     place = np.arange(len(ranked)) - np.searchsorted(counts[ranked], counts[ranked])
@@ -139,7 +145,7 @@ def _cycle(events: Sequence, cuts: Ints) -> Cycle | None:
     cuts = cuts[regular[0] : regular[-1] + 2]
     cycles = len(cuts) - 1
     work = np.diff(events.work_before[cuts])[regular - regular[0]]
-    if length < _LEAST_EVENTS or len(regular) < _LEAST_REGULAR * cycles:
+    if length < events.shortest_cycle or len(regular) < _LEAST_REGULAR * cycles:
         return None
     if work.sum() + work.mean() < _LEAST_OF_THE_WORK * events.work_before[-1] or not events.repeats(cuts):
         return None
