@@ -37,7 +37,7 @@ def unexplained_loss(report: Report) -> str | None:
     if "compute" not in parts or total - parts["compute"] <= _MOST_LOST * total:
         return None
     lost = {
-        "is idle": sum(ms for name, ms in parts.items() if name.startswith("idle")),
+        "seems idle": sum(ms for name, ms in parts.items() if name.startswith("idle")),
         "only communicates": parts.get("exposed_comm", 0),
         "only copies": parts.get("exposed_copy", 0),
     }
