@@ -69,7 +69,9 @@ def test_a_database_of_version_1_opens_whole():
     report, tables = run.report(), tables_of(run)
 
     assert [[step.step for step in rank.steps] for rank in report.ranks] == [[10, 11, 12], [10, 11, 12, 20, 21]]
-    assert (report.world_size, report.step_time.mean_ms) == (3, pytest.approx(0.1))
+    assert (report.world_size, report.step_time.host_ms) == (3, pytest.approx(0.1))
+    # Each step's work outlasts its host by 7 us, and a capture's first step begins on an idle device.
+    assert [step.duration_ms for step in report.ranks[1].steps] == [0.107, 0.1, 0.1, 0.107, 0.1]
     assert (report.ranks[0].host, report.ranks[0].device, report.ranks[0].profiler_time_ms) == ("node", "A100", 7)
     assert (report.ranks[0].device_time.compute_ms, report.ranks[0].device_time.exposed_comm_ms) == (0.06, 0.015)
     assert {"unreadable_file", "missing_ranks", "bad_durations"} <= {each.kind for each in report.warnings}

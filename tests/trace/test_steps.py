@@ -162,19 +162,6 @@ def test_a_few_milliseconds_of_noise_are_no_warm_up(trace, times_ms, call, left_
     assert report["step_time"]["count"] == len(times_ms) - left_out
 
 
-def test_the_first_step_does_not_gain_the_time_by_which_each_steps_work_outlasts_its_host(trace):
-    events = [
-        each
-        for n in range(3)
-        for each in (
-            step(n + 5, 1000 * n, 1000),
-            launch(n + 1, 1000 * n + 400),
-        )
-    ]
-    work = [kernel("gemm", 1000 * n + 450, 620, n + 1) for n in range(3)]
-    assert [us for _, us, _ in steps_in(report_of(trace(events + work)))] == [1000] * 3
-
-
 @pytest.mark.parametrize("after", [1, 4])
 def test_the_batches_of_an_evaluation_are_not_the_steps_of_a_training_run(trace, after):
     line = Timeline()

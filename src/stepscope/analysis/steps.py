@@ -107,7 +107,7 @@ def with_device_edges(arrays: Arrays) -> Arrays:
     earlier = (work.step < 0) & np.where(work.correlation > 0, work.correlation < first_id, work.start < first_start)
     first, states = int(work.end[earlier].max(initial=steps.host_start[0])), steps.states
     lag, ends = ends[0] - steps.host_end[0], np.maximum.accumulate(ends)
-    if not earlier.any() and lag:
+    if not earlier.any() and ends[0] - first > _AHEAD * (steps.host_end[0] - first):
         # The trace may lack that work. The step before is then taken to have ended as far behind its host as the first,
         # but before the host had waited for it.
         host = arrays.host
