@@ -32,9 +32,9 @@ def predict_all(cases, folder):
             continue
         saving, most, least = (found.step_ms - ms for ms in (found.predicted_ms, *found.range_ms))
         errors.append(abs(saving / real_ms - 1)), inside.append(least <= real_ms <= most)
-        widths.append((most - least) / real_ms), misses.append(found.model_error)
+        widths.append((most - least) / real_ms), misses.append(found.model_error or 0)
         figures = f"real {real_ms:6.1f}  predicted {saving:6.1f} ({least:.1f} to {most:.1f})"
-        print(f"{case.name:22} {case.driver:5} {figures}  model error {found.model_error:.1%} {'*' * (not inside[-1])}")
+        print(f"{case.name:22} {case.driver:5} {figures}  model error {misses[-1]:.1%} {'*' * (not inside[-1])}")
     print(f"\nmedian error of the saving: {statistics.median(errors):.1%}")
     print(f"real saving inside the range: {sum(inside)} of {len(inside)}")
     print(f"median width of the range: {statistics.median(widths):.0%} of the saving")

@@ -96,10 +96,10 @@ class Run:
     def whatif(
         self,
         *,
-        remove: str | Iterable[str] = (),
+        remove: str | Iterable[str] | None = None,
         speed_up: Mapping[str, float | str] | None = None,
         balance: str | None = None,
-        like_peers: int | str | Iterable[int] = (),
+        like_peers: int | str | Iterable[int] | None = None,
     ) -> WhatIf:
         """The step time after all these edits together, with a range.
 
@@ -117,9 +117,11 @@ class Run:
 
         if balance not in (None, "ranks"):
             raise UsageError(f"balance takes ranks, not {balance!r}")
-        scales = [parse_scale(str(what), 0) for what in ([remove] if isinstance(remove, str) else remove)]
+        scales = [parse_scale(str(what), 0) for what in ([remove] if isinstance(remove, str) else remove or ())]
         scales += [parse_speed_up(what, factor) for what, factor in (speed_up or {}).items()]
-        edits = Edits(scales, balance is not None, sorted(parse_ranks(like_peers) or ()) if like_peers != () else ())
+        edits = Edits(
+            scales, balance is not None, [] if like_peers in ([], ()) else sorted(parse_ranks(like_peers) or ())
+        )
         job = analyse(self._dataset, Grouping(), None, self._progress, check_flop_options(None, None, None))
         job = with_log(job, self._progress, self._dataset.executor)
         return build_whatif(predict(build_model(job, self._dataset, self._progress), edits), edits)

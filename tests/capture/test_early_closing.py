@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import signal
 import threading
 import time
 
@@ -148,6 +150,31 @@ def test_a_window_takes_at_most_half_of_what_is_free(tmp_path, monkeypatch):
     grow = dict.fromkeys(range(1, 9), lambda: held.append(bytearray(b"x") * 40_000_000))
     loop(Profiler(tmp_path, "1:3", backend=Diary()), 3, actions=grow)
     assert "could take over 30 MB" in manifests(tmp_path)[0]["captures"][0]["reason"]
+
+
+def test_what_warm_up_showed_of_the_job_is_allowed_for_when_memory_is_scarce(tmp_path, monkeypatch):
+    def activations():
+        held = bytearray(b"x") * 60_000_000
+        time.sleep(0.3)
+        del held
+
+    monkeypatch.setattr("stepscope.capture.budget.free_share_bytes", lambda: 40e6)
+    loop(Profiler(tmp_path, "1:2", backend=Diary()), 2, actions=dict.fromkeys(range(2), activations))
+    assert captures(tmp_path) == [("complete", [1])]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_save_does_not_wait_for_it(tmp_path):
+    release = threading.Event()
+    with Profiler(tmp_path, "0:1", backend=Diary(), on_trace_ready=lambda _: release.wait(60)) as profiler:
+        profiler.step()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            profiler.wait()
+            os._exit(0)
+        status = os.waitpid(child, 0)[1]
+        release.set()
+    assert status == 0
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import json
 import random
 
 import pytest
-from support import cli, shared, write
+from support import LOADER, cli, kernel, shared, write
 from support.device import pace_ms, steps_of
 from support.lockstep import DECODE, SAVE, SLEEP, write_cpu_traces, write_gpu_traces, write_logs
-from support.steplog import MODEL
+from support.steplog import MODEL, USUAL, write_job
 
 import stepscope
 from stepscope import StepscopeError
+from stepscope.runfolder.steplog import Name
 
 FIELD, needs_the_field = shared("field-traces")
 
@@ -135,6 +136,8 @@ def test_where_the_loaders_workers_set_the_pace_faster_kernels_save_nothing():
         ({"remove": "waiting"}, "follows from the rest"),
         ({"speed_up": {"data": 0}}, "a factor above 0"),
         ({"speed_up": {"data": "twice"}}, "a factor above 0"),
+        ({"speed_up": {"sync": 2}}, "speed that up, or remove sync"),
+        ({"remove": "Other.decode"}, "nothing in the step is named"),
         ({"balance": "experts"}, "balance takes ranks"),
         ({"like_peers": 5}, "rank 5 must have a trace"),
     ],
@@ -142,6 +145,56 @@ def test_where_the_loaders_workers_set_the_pace_faster_kernels_save_nothing():
 def test_an_edit_that_cannot_be_made_says_why(hidden, edits, message):
     with pytest.raises(StepscopeError, match=message):
         hidden.whatif(**edits)
+
+
+def test_workers_that_keep_up_now_may_not_with_a_faster_step(tmp_path):
+    def body(line):
+        line.think(100, LOADER.replace("Single", "Multi").replace("Process", "Processing"), "user_annotation")
+        line.run(20_000)
+        line.sync()
+
+    found = stepscope.load(write(tmp_path / "t.json", steps_of(body))).whatif(speed_up={"products": 4})
+    assert found.predicted_ms == pytest.approx(5.1, rel=0.02) and found.range_ms[1] == found.step_ms
+    assert "workers may be unable" in found.notes[0]
+
+
+def logged(folder, places):
+    return stepscope.load(write_job(folder, 400, lambda rank, step: {"places": USUAL | places}))
+
+
+def test_a_log_shows_workers_that_set_the_pace(tmp_path):
+    wait = ("data", Name("train", "train.py", 40, "torch.utils.data.dataloader._Iter._try_get_data"))
+    found = logged(tmp_path, {wait: 20}).whatif(speed_up={"forward": 4})
+    assert found.predicted_ms == pytest.approx(found.step_ms) and found.model_error is None
+
+
+@pytest.mark.parametrize(("what", "saving_ms", "at_most_ms"), [("log_a", 20, 65), ("save", 30, 65), ("write", 35, 65)])
+def test_a_function_has_what_samples_show_it_to_call(tmp_path, what, saving_ms, at_most_ms):
+    def call(name, caller):
+        return "other", Name(name, "a.py", 1, caller=f"{caller} (a.py:2)")
+
+    places = {call("write", "log_a"): 20, call("write", "log_b"): 15, call("pack", "save"): 10, call("zip", "pack"): 20}
+    found = logged(tmp_path, places).whatif(remove=what)
+    assert found.step_ms - found.predicted_ms == pytest.approx(saving_ms, rel=0.03)
+    assert found.step_ms - found.range_ms[0] == pytest.approx(at_most_ms, rel=0.1)
+
+
+def test_a_trace_of_the_device_alone_has_no_host_to_set_the_pace(tmp_path):
+    events = [kernel(name, 1000 * at, 999) for at, name in enumerate(["gemm", "softmax_kernel"] * 20)]
+    found = stepscope.load(write(tmp_path / "t.json", events)).whatif(remove="products")
+    assert found.predicted_ms == pytest.approx(found.step_ms / 2, rel=0.02) and found.range_ms[1] == found.step_ms
+
+
+def test_ranks_that_lose_as_much_in_different_phases_are_even_already(tmp_path):
+    run = stepscope.load(write_cpu_traces(tmp_path, 2, 10, two_faults))
+    assert run.whatif(balance="ranks", like_peers=[], remove=None).predicted_ms == pytest.approx(50.3, rel=0.01)
+
+
+def test_a_window_of_fewer_ranks_is_left_out(tmp_path):
+    for first in (10, 30):
+        write_cpu_traces(tmp_path, 2, first, lambda rank, step: {MODEL: 20 * rank})
+    (tmp_path / "trace30-0.json").unlink()
+    assert stepscope.load(tmp_path).whatif(like_peers=1).predicted_ms == pytest.approx(20.3, rel=0.01)
 
 
 def test_logs_of_several_ranks_are_refused_without_traces(tmp_path):

@@ -93,7 +93,7 @@ class Agenda:
         steps, before = range(start, start + len(plan.steps)), self._retry
         if not self.adopt_retry(steps, plan.tries + 1, plan.backend):
             return None
-        if self._retry is not before and plan.backend is self._backend:
+        if self._retry is not before and plan.backend is self._backend and plan.request is None:
             self.to_announce = steps, plan.tries + 1
         return steps
 
@@ -104,7 +104,8 @@ class Agenda:
             return False
         if retry is None or retry[1] < tries:
             self._retry, self.has_news = (WindowSchedule([window], backend, self.warmup), tries), True
-        return True
+            return True
+        return retry[0].windows[0].start == steps.start
 
     def add(self, request: str, window: Window) -> None:
         self.triggered[request] = WindowSchedule([window], self._backend, self.warmup)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -19,6 +20,8 @@ class Background:
         self._tasks: deque[Callable[[], None]] = deque()
         self._lock = threading.RLock()  # a signal handler may stop the profiler inside `submit`
         self._thread: threading.Thread | None = None
+        self._drainer: int | None = None
+        self._pid = os.getpid()
 
     def submit(self, task: Callable[[], None]) -> None:
         with self._lock:
@@ -26,37 +29,40 @@ class Background:
             if self._thread is not None:
                 return
             thread = self._thread = threading.Thread(target=self._drain, name="stepscope-save", daemon=False)
-            if is_interruption():
-                HiddenThread("stepscope-save", lambda: self._start(thread))
-            else:
-                self._start(thread)
+            try:
+                if is_interruption():
+                    HiddenThread("stepscope-save", lambda: self._start(thread))
+                else:
+                    self._start(thread)
+            except BaseException:  # out of threads, or the job's signal handler raised
+                self._thread = self._thread if thread.ident else None
+                raise
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None
+        """Never in a forked child, which has neither the thread nor the work."""
+        return self._thread is not None and os.getpid() == self._pid
 
     def wait(self, patience_s: float | None = None) -> None:
         deadline = time.monotonic() + (math.inf if patience_s is None else patience_s)
         # A task may stop the profiler, and the thread may not have started yet.
-        while (thread := self._thread) and thread.ident != threading.get_ident() and time.monotonic() < deadline:
-            thread.join(0.1) if thread.is_alive() else time.sleep(0.001)
+        while self.busy and self._drainer != threading.get_ident() and time.monotonic() < deadline:
+            thread = self._thread
+            thread.join(0.1) if thread is not None and thread.is_alive() else time.sleep(0.001)
 
     def _start(self, thread: threading.Thread) -> None:
         try:
             with signal_mask():
                 thread.start()
         except RuntimeError:  # the interpreter is exiting, or out of threads
-            self._thread = threading.current_thread()
             self._drain()
-        except BaseException:  # the job's signal handler raised
-            self._thread = thread if thread.ident else None
-            raise
 
     def _drain(self) -> None:
+        self._drainer = threading.get_ident()
         while True:
             with self._lock:
                 if not self._tasks:
-                    self._thread = None
+                    self._thread = self._drainer = None
                     return
                 task = self._tasks.popleft()
             try:

@@ -49,14 +49,14 @@ class Budget:
         self._peak = self._gradual = 0
         """The job's own, as with activations on a CPU; and the growth that was slow enough to be the recording's."""
         self._looked_at = time.monotonic()
-        self._free = math.inf
+        self._free, self._warmed_up = math.inf, False
 
     def start(self, *, warmed_up: bool) -> None:
         """Recording begins. Without a warm-up to look at, the job's peak is the highest that it has ever had."""
         if peak_bytes() > 1.05 * Budget._our_peak:
             Budget._jobs_peak = peak_bytes()
         self._floor, self._free, self._looked_at = resident_bytes(), free_share_bytes() / 2, time.monotonic()
-        self._peak = self._peak if warmed_up else Budget._jobs_peak
+        self._peak, self._warmed_up = self._peak if warmed_up else Budget._jobs_peak, warmed_up
 
     def close(self) -> None:
         Budget._our_peak = peak_bytes()
@@ -72,7 +72,8 @@ class Budget:
         if inside_step:
             growth = min(growth, self._gradual + int(_FASTEST * (self._looked_at - since)))
         self._gradual = max(growth, 0)
-        is_scarce = growth * self._stop_factor > 2 * self._free  # whatever the job's own peak may have been
+        # The highest peak ever may be far above a step's, and must not hide a recording that would not fit at all.
+        is_scarce = not self._warmed_up and growth * self._stop_factor > 2 * self._free
         beyond_the_jobs = min(growth, now - self._peak) if inside_step else growth
         if not is_scarce and beyond_the_jobs * self._stop_factor <= min(self._limit, self._free):
             return None

@@ -6,7 +6,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
 
 from stepscope.capture.faults import optional
 from stepscope.capture.sigterm import NativeAction
@@ -23,11 +25,15 @@ class _Errand:
     work: Callable[[], object] | None = None
 
     def __bool__(self) -> bool:
-        work, self.work = self.work, None
-        # Our own code is not ready for this everywhere. The caller asks again.
-        if work is not None and not str(sys._getframe(1).f_globals.get("__name__")).startswith("stepscope.capture"):
-            uncompiled(as_interruption, work)
+        uncompiled(self._run, sys._getframe().f_back)
         return False
+
+    def _run(self, interrupted: FrameType | None) -> None:
+        work, self.work = self.work, None
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(interrupted)]
+        # Our own code is not ready for this everywhere, and the work needs tempfile's lock. The caller asks again.
+        if work is not None and not modules[0].startswith("stepscope.capture") and "tempfile" not in modules:
+            as_interruption(work)
 
 
 _errand = _Errand()

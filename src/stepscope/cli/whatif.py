@@ -45,7 +45,7 @@ def whatif(
         raise UsageError("--speed-up takes WHAT=FACTOR, such as attention=2, and each WHAT once")
     with progress_bar() as progress:
         run = load(*paths, attempt=attempt, step_range=step_range, progress=progress, jobs=jobs, ray=ray)
-        result = run.whatif(remove=remove or (), speed_up=factors, balance=balance, like_peers=like_peers or ())
+        result = run.whatif(remove=remove, speed_up=factors, balance=balance, like_peers=like_peers)
     if as_json:
         print(result.to_json())
     else:

@@ -45,6 +45,8 @@ def build_model(job: Job, dataset: Dataset, progress: Progress) -> Model:
     groups = [(orders, meetings) for members, meetings in _together(job) if (orders := _orders(members, dataset))]
     if not groups:
         return Model(job, [_of_the_log_alone(job, logs)], logs)
+    # A window of fewer ranks, as a trigger may leave, would count the wait for the others as transfer.
+    groups = [group for group in groups if len(group[0]) == max(len(orders) for orders, _ in groups)]
     every, ledgers = [order for orders, _ in groups for order in orders], []
     with dataset.executor.map(Task(ledger_of, lambda order: [order.capture.tables]), every) as results:
         for order, result in zip(every, results, strict=True):

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope._errors import UsageError
-from stepscope.model.ledger import CATEGORIES, HOST, Ledger, Site
+from stepscope.model.ledger import CATEGORIES, HOST, Ledger, Sampled, Site
 from stepscope.model.replay import Floats
-from stepscope.trace.intervals import Flags
+from stepscope.trace.intervals import Flags, Ints
 from stepscope.trace.schema import PHASES
 
 TRANSFERS, SYNCS = "communication", "sync"
@@ -49,10 +49,12 @@ def parse_speed_up(what: str, given: object) -> Scale:
         times = math.nan
     if not 1e-6 <= times <= math.inf:
         raise UsageError(f"a speed-up is WHAT=FACTOR with a factor above 0, such as attention=2; not {what}={given}")
-    return parse_scale(what, 1 / times)
+    if (scale := parse_scale(what, 1 / times)).what == SYNCS:
+        raise UsageError("a synchronisation lasts as long as the work that it awaits; speed that up, or remove sync")
+    return scale
 
 
-def shares(ledger: Ledger, ns: Floats, what: str) -> tuple[Floats, float]:
+def shares(ledger: Ledger, ns: Floats, what: str, *, at_most: bool = False) -> tuple[Floats, float]:
     """How much of each entry is `what`, and the standard error of the time that this makes in a step."""
     entries = ledger.entries
     if what in PHASES:
@@ -61,7 +63,7 @@ def shares(ledger: Ledger, ns: Floats, what: str) -> tuple[Floats, float]:
         entries.category == CATEGORIES.index(what) if what in CATEGORIES else _sites(ledger.sites, what)[entries.site]
     )
     share = found.astype(float)
-    sampled = [each for each in ledger.sampled if any(_names_function(name, what) for name in each.names)]
+    sampled = _sampled_in(ledger.sampled, what, at_most=at_most)
     lane, step = ledger.steps_of_entries()
     weights = ns * ledger.counted[step] / ledger.counted.sum()
     # Samples say how much, and in which phase. That is first sought where the trace shows nothing to be running.
@@ -73,6 +75,24 @@ def shares(ledger: Ledger, ns: Floats, what: str) -> tuple[Floats, float]:
             if left > 0 and (there := weights[among].sum()):
                 share[among], left = min(left / there, 1), left - there
     return share, math.hypot(*(each.error_ns for each in sampled))
+
+
+def _sampled_in(samples: list[Sampled], what: str, *, at_most: bool) -> list[Sampled]:
+    """A sample keeps two frames, so deeper calls are followed through the others'. `at_most` adds any that may be."""
+    named = {name for each in samples for name in (each.name, each.caller) if name and _names_function(name, what)}
+    callers: dict[str, set[str | None]] = {}
+    for each in samples:
+        callers.setdefault(each.name, set()).add(each.caller)
+    inside = set(named)
+    while more := {name for name, above in callers.items() if above <= inside} - inside:
+        inside |= more
+    outside = {None, "<module>", *(caller for name in named for caller in callers.get(name, ()))}
+    phases = {each.phase for each in samples if inside & {each.name, each.caller}} if at_most else set()
+    return [
+        each
+        for each in samples
+        if inside & {each.name, each.caller} or (each.phase in phases and each.caller not in outside)
+    ]
 
 
 def check_known(scale: Scale, ledgers: Sequence[Ledger]) -> None:
@@ -91,7 +111,9 @@ def check_known(scale: Scale, ledgers: Sequence[Ledger]) -> None:
         largest = ", ".join(name for name, _ in names.most_common(_SUGGESTED))
         raise UsageError(f"the recording shows no time as {scale.what}; it has most in {largest}")
     closest = difflib.get_close_matches(scale.what, sorted(names), _SUGGESTED, 0)
-    raise UsageError(f"nothing in the step is named {scale.what!r}; the closest names are {', '.join(closest)}")
+    message = f"nothing in the step is named {scale.what!r}; the closest names are {', '.join(closest)}"
+    has_functions = own[0].sampled or any(site.kind == "python" for site in own[0].sites)
+    raise UsageError(message + ("" if has_functions else ". Functions take Python stacks, or a run folder's step log"))
 
 
 def _names(ledger: Ledger) -> Counter[str]:
@@ -102,9 +124,11 @@ def _names(ledger: Ledger) -> Counter[str]:
     times = np.bincount(entries.site, entries.ns, len(ledger.sites))
     for index, site in reversed(list(enumerate(ledger.sites))[1:]):
         times[site.parent] += times[index]
-        found[site.module or "" if site.kind == "module" else site.name.partition(" (")[0]] += int(times[index])
+        found[site.module or "" if site.kind == "module" else site.name.partition(" (")[0]] += int(times[index]) * (
+            site.kind != "phase"
+        )
     for each in ledger.sampled:
-        found |= Counter(dict.fromkeys(each.names, int(each.ns * len(ledger.counted))))
+        found |= Counter(dict.fromkeys((each.name, each.caller or ""), int(each.ns * len(ledger.counted))))
     del found["unseen_wait"], found[""]
     return found
 
@@ -120,25 +144,33 @@ def _sites(sites: list[Site], what: str) -> Flags:
 def _names_site(site: Site, what: str) -> bool:
     if site.module is not None and any(fnmatch.fnmatchcase(site.module, each) for each in (what, f"{what}.*")):
         return True
-    if site.kind in ("python", "phase"):
-        return any(_names_function(name, what) for name in re.findall(r"([^ ,]+) \(", site.name)) or site.name == what
+    if site.kind == "python":
+        return what in (site.name, site.name.partition(" (")[0])
     return what in (site.name, site.name.removeprefix("aten::")) or fnmatch.fnmatchcase(site.name, what)
 
 
 def _names_function(name: str, what: str) -> bool:
-    """With or without its class, and whichever of the two the recording has."""
-    return f".{name}".endswith(f".{what}") or ("." not in name and what.endswith(f".{name}"))
+    """With or without its class."""
+    return f".{name}".endswith(f".{what}")
 
 
 def even_out(ledgers: Sequence[Ledger], lengths: Sequence[Floats], only: int | None) -> None:
-    """Give these peers their mean time in each step and phase; or give `only` the median of the others."""
-    cells = []
-    for ledger in ledgers:
-        lane, step = ledger.steps_of_entries()
-        cells.append((step * 2 + lane) * len(PHASES) + ledger.entries.phase)
+    """Give these peers their mean time in each step and phase; or give `only` the median of the others.
+
+    A rank cannot be given time in a phase that it lacks, so the steps' totals are set last.
+    """
+    steps = [step * 2 + lane for lane, step in (ledger.steps_of_entries() for ledger in ledgers)]
+    phases = [step * len(PHASES) + ledger.entries.phase for step, ledger in zip(steps, ledgers, strict=True)]
     size = max(len(ledger.counted) for ledger in ledgers) * 2 * len(PHASES)
-    sums = np.stack([np.bincount(cell, ns, size) for cell, ns in zip(cells, lengths, strict=True)])
     others = np.array([ledger.rank != only for ledger in ledgers])
-    target = sums.mean(0) if only is None else np.median(sums[others], axis=0)
-    for index in np.flatnonzero(others == (only is None)).tolist():
-        lengths[index][:] *= (target / np.maximum(sums[index], 1))[cells[index]]
+
+    def sums(cells: list[Ints]) -> Floats:
+        return np.stack([np.bincount(cell, ns, size) for cell, ns in zip(cells, lengths, strict=True)], dtype=float)
+
+    targets = [
+        sums(cells).mean(0) if only is None else np.median(sums(cells)[others], axis=0) for cells in (phases, steps)
+    ]
+    for cells, target in zip((phases, steps), targets, strict=True):
+        factors = target / np.maximum(sums(cells), 1)
+        for index in np.flatnonzero(others == (only is None)).tolist():
+            lengths[index][:] *= factors[index][cells[index]]

@@ -54,7 +54,9 @@ class Links(NamedTuple):
 class Sampled(NamedTuple):
     """Host time that the step log can name and the entries may not. It lies within the entries of its phase."""
 
-    names: tuple[str, ...]
+    name: str
+    caller: str | None
+    """The one frame above it that a sample keeps."""
     phase: int
     ns: float
     error_ns: float

@@ -100,10 +100,11 @@ def _sampled(log: RankLog) -> list[Sampled]:
     found = []
     for place, each in log.usual.places.items():
         if place.name is not None:
-            names = (place.name.text, *([each.caller.rpartition(" (")[0]] if each.caller else []))
-            error_ns = each.ns * math.sqrt(max(1 - each.ns / log.usual.mean_ns, 0) / max(each.hits, 1))
-            found.append(Sampled(names, PHASES.index(place.phase), each.ns, error_ns))
+            doubt = math.sqrt(max(1 - each.ns / log.usual.mean_ns, 0) / max(each.hits, 1))
+            for caller, ns in each.by_caller:
+                error_ns, above = doubt * math.sqrt(ns * each.ns), caller and caller.rpartition(" (")[0]
+                found.append(Sampled(place.name.text, above, PHASES.index(place.phase), ns, error_ns))
     for habit in log.habits.found if log.habits else ():
         if habit.cause != CODE:
-            found.append(Sampled((habit.cause,), PHASES.index(habit.phase), habit.ns, habit.error_ns))
+            found.append(Sampled(habit.cause, None, PHASES.index(habit.phase), habit.ns, habit.error_ns))
     return found

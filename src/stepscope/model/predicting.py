@@ -37,7 +37,8 @@ class Prediction:
     step_ns: float
     predicted_ns: float
     range_ns: tuple[float, float]
-    model_error: float
+    model_error: float | None
+    """None without a trace: a log replays as it is."""
     is_logged: bool
     notes: list[str]
 
@@ -52,12 +53,16 @@ class _Reading(NamedTuple):
     guesses: bool
     loaders: tuple[str | None, ...]
     """The ways of loading that are taken to run beside the loop, at a pace of their own."""
+    just_keep_up: bool = False
+    """Workers that keep up with the loop could go no faster."""
+    callees: bool = False
+    """A function calls all that its samples do not rule out."""
 
 
 _READINGS = (
     _Reading(0, None, False, ("workers",)),
-    _Reading(2, True, False, ()),
-    _Reading(0, False, True, ("workers", None)),
+    _Reading(2, True, False, (), callees=True),
+    _Reading(0, False, True, ("workers", None), just_keep_up=True),
 )
 """The likeliest, and the two that are most and least in favour of a saving."""
 
@@ -88,7 +93,7 @@ def predict(model: Model, edits: Edits) -> Prediction:
     edited = slowest[:, len(_READINGS)]
     spread = min(edited.std(ddof=1), (slowest[:, 0] - edited).std(ddof=1)) if len(edited) > 1 else 0
     at_stake = min(abs(savings[0]), 2 * (step_ns - savings[0]))
-    doubt = math.hypot(2 * sampling, 2 * spread / math.sqrt(len(edited)), (_LEAST_DOUBT + error) * at_stake)
+    doubt = math.hypot(2 * sampling, 2 * spread / math.sqrt(len(edited)), _LEAST_DOUBT * at_stake, error * step_ns / 2)
     low, high = step_ns - savings.max() - doubt, step_ns - savings.min() + doubt
     if all(scale.factor <= 1 for scale in edits.scales) and not edits.balance and not edits.like_peers:
         high = min(high, step_ns)
@@ -97,11 +102,17 @@ def predict(model: Model, edits: Edits) -> Prediction:
     if unseen > 0 and any(len(ledger.arrivals) for ledger in ledgers):
         high = max(high, step_ns)
         notes.append(f"{unseen:,} of {model.job.world_size:,} ranks have no trace, and one of them may set the pace.")
+    if "workers" in _loaders(model).values() and abs(savings.min()) < abs(savings[0]) / 2:
+        notes.append(
+            "The loader's workers may be unable to feed a faster step. The recording does not show their pace."
+        )
     if max(len(own) for own in steps.values()) == 1 and not model.logs:
         notes.append("This rests on a single step.")
     if not model.logs:
         notes.append("These steps were profiled, which slows the host. A run with a step log gives unprofiled times.")
-    return Prediction(step_ns, step_ns - savings[0], (max(low, 0), high), error, bool(model.logs), notes)
+    return Prediction(
+        step_ns, step_ns - savings[0], (max(low, 0), high), error if model.job.ranks else None, bool(model.logs), notes
+    )
 
 
 def _measured_ns(model: Model, rank: int, ledgers: list[Ledger]) -> float:
@@ -123,9 +134,18 @@ def _check_peers(model: Model, edits: Edits, ranks: set[int]) -> None:
         raise UsageError("to balance ranks, at least two that do the same work must have a trace")
 
 
+def _loaders(model: Model) -> dict[int, str | None]:
+    """How each rank that loads batches does so. Without a trace, samples show the wait for workers."""
+    found: dict[int, str | None] = {}
+    for rank, log in model.logs.items():
+        calls = [place.name.call or "" for place in log.usual.places if place.phase == "data" and place.name]
+        found[rank] = "workers" if any(call.endswith("_get_data") for call in calls) else None
+    return found | {each.rank: each.loading.mode for each in model.job.ranks if each.loading}
+
+
 def _step_times(model: Model, window: Window, edits: Edits) -> list[Floats]:
     """For each rank, its steps by each reading without the edits, and then with them."""
-    loaders = {each.rank: each.loading.mode for each in model.job.ranks if each.loading}
+    loaders = _loaders(model)
     variants, floors = [], []
     for applied in (Edits(), edits):
         for reading in _READINGS:
@@ -141,7 +161,13 @@ def _step_times(model: Model, window: Window, edits: Edits) -> list[Floats]:
                         even_out([each for each, _ in among], [ns for _, ns in among], only)
             floors.append(
                 max(
-                    _loaders_pace(model, ledger, ns, variant.entries_ns)
+                    _loaders_pace(
+                        model,
+                        ledger,
+                        ns,
+                        variant.entries_ns,
+                        reading.just_keep_up and loaders[ledger.rank] == "workers",
+                    )
                     if ledger.rank in loaders and loaders[ledger.rank] in reading.loaders
                     else 0
                     for ledger, ns, variant in zip(window.ledgers, unedited, own, strict=True)
@@ -163,12 +189,12 @@ def _edited(ledger: Ledger, ns: Floats, scales: Sequence[Scale], reading: _Readi
     own = [scale for scale in scales if scale.applies_to(ledger)]
     edited = ns.copy()
     for scale in own:
-        edited *= 1 - shares(ledger, ns, scale.what)[0] * (1 - scale.factor)
+        edited *= 1 - shares(ledger, ns, scale.what, at_most=reading.callees)[0] * (1 - scale.factor)
     transfer = math.prod(scale.factor for scale in own if scale.what == TRANSFERS)
     return Variant(edited, transfer, all(scale.what != SYNCS or scale.factor for scale in own), reading.guesses)
 
 
-def _loaders_pace(model: Model, ledger: Ledger, unedited: Floats, edited: Floats) -> float:
+def _loaders_pace(model: Model, ledger: Ledger, unedited: Floats, edited: Floats, always: bool) -> float:
     """Workers that starve the loop take a whole step over a step's batches, however fast the rest becomes.
 
     That time is returned, shortened as the edits shorten the wait. The wait itself is taken out of `edited`.
@@ -177,7 +203,7 @@ def _loaders_pace(model: Model, ledger: Ledger, unedited: Floats, edited: Floats
     waits = (lane == HOST) & (ledger.entries.phase == PHASES.index("data"))
     before, after = (ns[waits & ledger.counted[step]].sum() / ledger.counted.sum() for ns in (unedited, edited))
     step_ns = _measured_ns(model, ledger.rank, [ledger])
-    if before < _STARVED * step_ns:
+    if not before or (before < _STARVED * step_ns and not always):
         return 0
     edited[waits] = 0
     return float(step_ns * after / before)

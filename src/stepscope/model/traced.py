@@ -112,7 +112,8 @@ def _host_pieces(arrays: Arrays, tree: HostTree, lane: _Lane, waits: Spans, devi
     row = tree.innermost(start)
     site = tree.site[row]
     category = tree.category[site]
-    category[unseen.holds(start) & (category == CATEGORIES.index("python"))] = CATEGORIES.index("unseen_wait")
+    is_unseen = unseen.holds(start) | (not len(rows))  # a trace of the device alone says nothing of its host
+    category[is_unseen & (category == CATEGORIES.index("python"))] = CATEGORIES.index("unseen_wait")
     # Each range has two edges, and recording it costs a little at both.
     cost = np.append(host.values(lambda sort: RECORDING_NS.get(sort.kind, 0)), 0)[row] / 2
     return Entries(lane.at(end), arrays.phases.at(start), category, site, (end - start).astype(float), cost)

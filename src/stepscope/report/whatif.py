@@ -23,8 +23,8 @@ class WhatIf:
     """The mean step: unprofiled, if `source` is the step log."""
     predicted_ms: float
     range_ms: list[float]
-    model_error: float
-    """By what share of the step the replay misses it without any edit."""
+    model_error: float | None
+    """By what share of the step the replay misses it without any edit. None without a trace."""
     source: str
     """step log or trace."""
     edits: list[str]
@@ -50,7 +50,7 @@ def build_whatif(prediction: Prediction, edits: Edits) -> WhatIf:
         step_ms=float(prediction.step_ns / 1e6),
         predicted_ms=float(prediction.predicted_ns / 1e6),
         range_ms=[float(ns / 1e6) for ns in prediction.range_ns],
-        model_error=float(prediction.model_error),
+        model_error=prediction.model_error and float(prediction.model_error),
         source="step log" if prediction.is_logged else "trace",
         edits=told + ["the work spread evenly over the ranks"] * edits.balance,
         notes=prediction.notes,
@@ -68,7 +68,8 @@ def render_whatif(whatif: WhatIf, unit: str) -> list[RenderableType]:
     if whatif.edits:
         lines.append(plain(f"With {', and '.join(whatif.edits)}:"))
         lines.append(Text.assemble((f"   {predicted} {unit}", "bold"), f"  ({low} to {high}). That {change}."))
-    notes = [f"Without edits, the replay is within {whatif.model_error:.1%} of the step.", *whatif.notes]
+    error = whatif.model_error
+    notes = ([] if error is None else [f"Without edits, the replay is within {error:.1%} of the step."]) + whatif.notes
     return [*lines, Text(), *(plain(note, "dim") for note in notes)]
 
 

@@ -43,6 +43,8 @@ class Sampled(NamedTuple):
     """By how much the steps with those hits are longer than the median one."""
     collects: bool = False
     """The line calls `gc.collect`."""
+    by_caller: tuple[tuple[str | None, float], ...] = ()
+    """The parts of `ns`."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,9 @@ def _places(log: Log, chosen: Flags, step_ns: float, median_ns: float) -> dict[P
         if name and name.doing == INTERPRETER:
             longer = max(known.longer_ns, float(np.median(lengths[key == index])) - median_ns)
             known = known._replace(interrupted=known.interrupted + int(hits[index]), longer_ns=longer)
-        places[place] = known._replace(ns=known.ns + float(times[index] * scale), hits=known.hits + int(hits[index]))
+        ns = float(times[index] * scale)
+        by_caller = (*known.by_caller, (name and name.caller, ns))
+        places[place] = known._replace(ns=known.ns + ns, hits=known.hits + int(hits[index]), by_caller=by_caller)
     return dict(sorted(places.items(), key=lambda item: -item[1].ns)[:_MOST_PLACES])
 
 
