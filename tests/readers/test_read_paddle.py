@@ -279,6 +279,8 @@ def test_decoding_together_agrees_with_decoding_one_by_one(messages):
         assert fields(together, index) == fields(wire.decode([each]), 0)
 
 
+STEP_RANGES = """SELECT sum(duration_ns) / 1e6, (max(start_ns + duration_ns) - min(start_ns) - sum(duration_ns)) / 1e6
+    FROM host_events WHERE kind = 'step'"""
 LIVE = """
 import numpy, paddle, paddle.profiler as profiler
 class Data(paddle.io.Dataset):
@@ -307,9 +309,9 @@ def test_a_live_run_agrees_with_paddles_own_summary(tmp_path):
         assert row == pytest.approx(exact, abs=100)
 
     steps = report_of(tmp_path)["ranks"][0]["steps"]
-    assert (len(steps), sum(step["duration_ms"] for step in steps)) == pytest.approx(
-        theirs.pop("ProfileStep"), abs=1e-5
-    )
+    ((marked_ms, between_ms),) = sql(tmp_path / "live.pb", STEP_RANGES)
+    assert (len(steps), marked_ms) == pytest.approx(theirs.pop("ProfileStep"), abs=1e-5)
+    assert sum(step["duration_ms"] for step in steps) == pytest.approx(marked_ms + between_ms, abs=1e-3)
     phases = {"data": "Dataloader", "forward": "Forward", "backward": "Backward", "optimizer": "Optimization"}
     for phase, name in phases.items():
         assert sum(step["phases_ms"][phase] for step in steps) == pytest.approx(theirs.pop(name)[1], abs=1e-5)

@@ -43,7 +43,7 @@ class Keys:
         for number, tail in enumerate(tails):
             codes: list[int | slice] = [*[slice(None)] * (8 - len(tail)), *tail]
             for pair in range(4):
-                self._allowed[pair, codes[2 * pair + 1], codes[2 * pair]] |= 1 << number
+                self._allowed[pair, codes[2 * pair + 1], codes[2 * pair]] |= self._allowed.dtype.type(1 << number)
 
     def others(self, tails: Words) -> NDArray[np.bool_]:
         """Whether each word ends a key that is none of these."""
