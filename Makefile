@@ -71,4 +71,5 @@ bench: $(READY) $(PEER)/.ready
 faults: $(READY)
 	runs="$(RUNS)"; [ -n "$$runs" ] || { runs=$$(mktemp -d); trap 'rm -rf "$$runs"' EXIT; }; \
 	$(BIN)/python -m benchmarks.faults record "$$runs" --seed $(SEED) && \
-	$(BIN)/python -m benchmarks.faults judge "$$runs" --seed $(SEED)
+	$(BIN)/python -m benchmarks.faults judge "$$runs" --seed $(SEED) && \
+	$(BIN)/python -m benchmarks.faults whatif "$$runs" --seed $(SEED)

@@ -7,7 +7,7 @@ import pytest
 from support import LOADER, cli, kernel, shared, write
 from support.device import pace_ms, steps_of
 from support.lockstep import DECODE, SAVE, SLEEP, write_cpu_traces, write_gpu_traces, write_logs
-from support.steplog import MODEL, USUAL, write_job
+from support.steplog import BACKWARD, MODEL, USUAL, write_job
 
 import stepscope
 from stepscope import StepscopeError
@@ -118,6 +118,19 @@ def test_the_log_supplies_work_that_the_traced_steps_missed(tmp_path, traced):
     found = stepscope.load(write_cpu_traces(tmp_path, 1, 10, more) if traced else tmp_path).whatif(remove="log_images")
     assert (found.step_ms, found.predicted_ms) == pytest.approx((30.4, 20.3), rel=0.02)
     assert found.range_ms[0] < 20.3 < found.range_ms[1]
+
+
+def test_time_that_the_replay_cannot_place_is_inside_the_range(tmp_path):
+    """The traced steps miss a rare fault, in the phase in which ranks also wait."""
+
+    def more(rank, step):
+        return {BACKWARD: 400 * (step % 10 == 9)}
+
+    write_logs(tmp_path, 2, 201, more)
+    found = stepscope.load(write_cpu_traces(tmp_path, 2, 10, more)).whatif(remove="backward")
+    assert found.step_ms == pytest.approx(60.3, rel=0.02) and found.model_error > 0.5
+    assert found.range_ms[0] < 9.3 < found.range_ms[1]
+    assert "more than this edit changes" in found.notes[0]
 
 
 @needs_the_field

@@ -92,16 +92,11 @@ def _usable(figures: RankFigures, window: int) -> dict[int, int]:
 
 
 def _present_logs(job: Job) -> dict[int, RankLog]:
-    """After a slowdown, of the steps from then on. A log of another pace than the traces' cannot stand for them."""
+    """After a slowdown, of the steps from then on."""
     log = job.log
     if log is None:
         return {}
-    ranks = log.ranks
-    if log.turn is not None:
-        ranks = log.around if log.turn.change.ended else log.after
-        traced = [step.number for each in job.ranks for step in each.complete_steps]
-        if traced and max(traced) < log.turn.first_step and not log.turn.change.ended:
-            ranks = log.before
+    ranks = log.ranks if log.turn is None else log.around if log.turn.change.ended else log.after
     return {each.rank: each for each in ranks if each.calm_steps >= _LEAST_LOGGED and each.rank not in log.short_ranks}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -97,13 +98,23 @@ def _with_missed(ledger: Ledger, entries: Entries, missed: Floats) -> Entries:
 
 
 def _sampled(log: RankLog) -> list[Sampled]:
-    found = []
-    for place, each in log.usual.places.items():
-        if place.name is not None:
-            doubt = math.sqrt(max(1 - each.ns / log.usual.mean_ns, 0) / max(each.hits, 1))
-            for caller, ns in each.by_caller:
-                error_ns, above = doubt * math.sqrt(ns * each.ns), caller and caller.rpartition(" (")[0]
-                found.append(Sampled(place.name.text, above, PHASES.index(place.phase), ns, error_ns))
+    """Where a phase was timed, its samples only share it out."""
+    usual, found = log.usual, []
+    missed, in_phase = usual.missed(), Counter[str]()
+    for place, each in usual.places.items():
+        in_phase[place.phase] += int(each.ns + missed.get(place, 0))
+    for place, each in usual.places.items():
+        if place.name is None or not each.ns:
+            continue
+        own_ns, whole_ns = each.ns + missed.get(place, 0), usual.mean_ns
+        if place.phase not in usual.estimated and not (place.phase == "other" and usual.estimated):
+            whole_ns = usual.phases.get(place.phase, 0)
+            own_ns *= whole_ns / max(in_phase[place.phase], 1)
+        doubt = math.sqrt(max(1 - own_ns / max(whole_ns, 1), 1 / (each.hits + 2)) / max(each.hits, 1))
+        for caller, ns in each.by_caller:
+            share, above = ns / each.ns, caller and caller.rpartition(" (")[0]
+            error_ns = doubt * own_ns * math.sqrt(share)
+            found.append(Sampled(place.name.text, above, PHASES.index(place.phase), own_ns * share, error_ns))
     for habit in log.habits.found if log.habits else ():
         if habit.cause != CODE:
             found.append(Sampled(habit.cause, None, PHASES.index(habit.phase), habit.ns, habit.error_ns))

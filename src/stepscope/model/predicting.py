@@ -19,7 +19,7 @@ from stepscope.model.replay import Floats
 from stepscope.trace.notices import numbered
 from stepscope.trace.schema import PHASES
 
-_LEAST_DOUBT = 0.05
+_LEAST_DOUBT = 0.08
 """Of a saving. Parts of a step share caches, clocks and cores, so none changes quite alone."""
 _STARVED = 0.05
 """A loop that waits for its loader's workers for this share of the step goes at their pace."""
@@ -93,11 +93,19 @@ def predict(model: Model, edits: Edits) -> Prediction:
     edited = slowest[:, len(_READINGS)]
     spread = min(edited.std(ddof=1), (slowest[:, 0] - edited).std(ddof=1)) if len(edited) > 1 else 0
     at_stake = min(abs(savings[0]), 2 * (step_ns - savings[0]))
-    doubt = math.hypot(2 * sampling, 2 * spread / math.sqrt(len(edited)), _LEAST_DOUBT * at_stake, error * step_ns / 2)
+    # One rare long step more or less moves the log's mean by this.
+    rare = max(
+        ((log.usual.longest_ns - log.usual.median_ns) / log.usual.steps for log in model.logs.values()), default=0
+    )
+    doubt = math.hypot(
+        2 * sampling, rare, 2 * spread / math.sqrt(len(edited)), _LEAST_DOUBT * at_stake, error * step_ns
+    )
     low, high = step_ns - savings.max() - doubt, step_ns - savings.min() + doubt
     if all(scale.factor <= 1 for scale in edits.scales) and not edits.balance and not edits.like_peers:
         high = min(high, step_ns)
     notes = []
+    if error * step_ns > max(abs(savings[0]), _LEAST_DOUBT * step_ns):
+        notes.append(f"The replay misses the measured step by {error:.0%}, which is more than this edit changes.")
     unseen = (model.job.world_size or 0) - len(steps)
     if unseen > 0 and any(len(ledger.arrivals) for ledger in ledgers):
         high = max(high, step_ns)
