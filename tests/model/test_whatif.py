@@ -120,6 +120,16 @@ def test_the_log_supplies_work_that_the_traced_steps_missed(tmp_path, traced):
     assert found.range_ms[0] < 20.3 < found.range_ms[1]
 
 
+@pytest.mark.parametrize("timed", [True, False])
+def test_one_ranks_work_that_the_traces_missed_comes_from_timed_or_sampled_phases(tmp_path, timed):
+    def more(rank, step):
+        return {DECODE: 60 * (rank == 1 and step % 10 > 4)}
+
+    write_logs(tmp_path, 2, 201, more, timed=timed)
+    found = stepscope.load(write_cpu_traces(tmp_path, 2, 10, more)).whatif(remove="decode")
+    assert found.step_ms - found.predicted_ms == pytest.approx(30, rel=0.05) and found.model_error < 0.03
+
+
 def test_time_that_the_replay_cannot_place_is_inside_the_range(tmp_path):
     """The traced steps miss a rare fault, in the phase in which ranks also wait."""
 

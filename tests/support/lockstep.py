@@ -11,7 +11,7 @@ SAVE = ("other", Name("log_images", "train.py", 80, None, "time.sleep"))
 SLEEP = ("forward", Name("augment", "model.py", 8, None, "time.sleep"))
 
 
-def write_logs(folder, ranks, steps, more, lengths=None, waits=True):
+def write_logs(folder, ranks, steps, more, lengths=None, waits=True, **options):
     """All but the model's extra time is off the CPU."""
 
     def step_of(rank, number):
@@ -22,7 +22,7 @@ def write_logs(folder, ranks, steps, more, lengths=None, waits=True):
         return {"places": places, "idle": wait + sum(own.values()) - own.get(MODEL, 0)}
 
     for rank in range(ranks):
-        write_job(folder, (lengths or {}).get(rank, steps), step_of, ranks, [rank])
+        write_job(folder, (lengths or {}).get(rank, steps), step_of, ranks, [rank], **options)
     return folder
 
 

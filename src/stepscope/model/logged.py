@@ -60,7 +60,10 @@ def with_log(ledger: Ledger, log: RankLog) -> Ledger:
     parts = [([phase], ns) for phase, ns in known.items() if PHASES[phase] != "other" or not len(step)]
     if len(step):  # the log's `other` holds whatever it did not time
         rest = [phase for phase in range(len(PHASES)) if all(phase not in each for each, _ in parts)]
-        parts.append((rest, usual.mean_ns - sum(ns for _, ns in parts)))
+        if usual.estimated and ledger.waits_in[rest].any():  # only samples can tell the work in that from the wait
+            parts += [([phase], usual.phases.get(PHASES[phase], 0)) for phase in rest]
+        else:
+            parts.append((rest, usual.mean_ns - sum(ns for _, ns in parts)))
     free = [(phases, ns) for phases, ns in parts if not ledger.waits_in[phases].any()]
 
     def per_step(lengths: Floats, phases: list[int]) -> float:
