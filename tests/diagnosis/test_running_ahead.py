@@ -1,9 +1,9 @@
 """Rank 0 keeps in step with its GPU, while the other hosts run ahead of theirs. Times are microseconds."""
 
 import pytest
-from support import kernel, label, launch, report_of, step, write
+from support import report_of, step, write
 from support.device import Timeline, only, pace_ms, simulate, steps_of
-from support.lockstep import by_kind, write_gpu_traces
+from support.lockstep import all_reduce, by_kind, write_gpu_traces
 
 pytestmark = pytest.mark.heavy
 
@@ -13,7 +13,6 @@ STEPS = 4
 def run(folder, ranks, fault, other_kernels):
     """Return the job's true step in milliseconds, and its findings."""
     lines = [Timeline() for _ in range(ranks)]
-    group = {"Process Group Name": "0", "Process Group Ranks": str([*range(ranks)])}
     for number in range(1, STEPS + 1):
         starts = [line.now for line in lines]
         fault(lines[0])
@@ -22,15 +21,8 @@ def run(folder, ranks, fault, other_kernels):
         for rank, line in enumerate(lines):
             for _ in range(10):
                 line.run(other_kernels if rank else 3000, host=1000 if rank else 50)
-        ready = [max(line.now + 9, line.free[7] + 1) for line in lines]
-        end = max(ready) + 500
-        for line, start, at in zip(lines, starts, ready, strict=True):
-            correlation = next(line.ids)
-            reducing = kernel("ncclDevKernel_Generic", at, end - at, correlation, 20)
-            reducing["args"] |= group | {"In msg nelems": 250_000, "Out msg nelems": 250_000, "dtype": "Float"}
-            line.events += [label("nccl:all_reduce", line.now, 10), launch(correlation, line.now + 1), reducing]
-            line.now += 12
-            line.free[7] = line.free[20] = end
+        end = all_reduce(lines, 250_000, 500)
+        for line, start in zip(lines, starts, strict=True):
             line.events.append(step(number, start, line.now - start))
     for rank, line in enumerate(lines):
         write(folder / f"{rank}.json", line.events, rank, ranks)

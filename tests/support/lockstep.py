@@ -48,25 +48,32 @@ def write_cpu_traces(folder, ranks, first, more):
     return folder
 
 
+def all_reduce(lines, elements, transfer_us):
+    """Every rank queues it behind its own work. Returns when it ends."""
+    group = {"Process Group Name": "0", "Process Group Ranks": str([*range(len(lines))])}
+    ready = [max(line.now + 9, line.free[7] + 1) for line in lines]
+    end = max(ready) + transfer_us
+    for line, at in zip(lines, ready, strict=True):
+        correlation = next(line.ids)
+        reducing = kernel("ncclDevKernel_Generic", at, end - at, correlation, 20)
+        reducing["args"] |= group | {"In msg nelems": elements, "Out msg nelems": elements, "dtype": "Float"}
+        line.events += [label("nccl:all_reduce", line.now, 10), launch(correlation, line.now + 1), reducing]
+        line.now += 12
+        line.free[7] = line.free[20] = end
+    return end
+
+
 def write_gpu_traces(folder, ranks, first, body, transfer_us=500, sync=True, marked=True):
     """Four steps, each `body(line, rank)` and then a collective."""
     lines = [Timeline() for _ in range(ranks)]
-    group = {"Process Group Name": "0", "Process Group Ranks": str([*range(ranks)])}
     for line in lines:
         line.now = first * 10**6
     for number in range(first, first + 4):
         starts = [line.now for line in lines]
         for rank, line in enumerate(lines):
             body(line, rank)
-        ready = [max(line.now + 9, line.free[7] + 1) for line in lines]
-        end = max(ready) + transfer_us
-        for line, start, at in zip(lines, starts, ready, strict=True):
-            correlation = next(line.ids)
-            reducing = kernel("ncclDevKernel_Generic", at, end - at, correlation, 20)
-            reducing["args"] |= group | {"In msg nelems": 25_000_000, "Out msg nelems": 25_000_000, "dtype": "Float"}
-            line.events += [label("nccl:all_reduce", line.now, 10), launch(correlation, line.now + 1), reducing]
-            line.now += 12
-            line.free[7] = line.free[20] = end
+        all_reduce(lines, 25_000_000, transfer_us)
+        for line, start in zip(lines, starts, strict=True):
             if sync:
                 line.sync()
             line.events += [step(number, start, line.now - start)] * marked
